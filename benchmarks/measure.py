@@ -1,0 +1,69 @@
+"""What the benchmarks share: the test data, whole-process timing, and the report."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+PEERS = os.getenv("QUICKMRI_PEERS", ".peers/bin/python")
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"), "1")
+
+
+def data() -> Path:
+    if "QUICKMRI_TEST_DATA" not in os.environ:
+        raise SystemExit("set QUICKMRI_TEST_DATA to the folder of test scans")
+    return Path(os.environ["QUICKMRI_TEST_DATA"]).resolve()
+
+
+def score(*arguments: object) -> dict[str, float]:
+    """The independent scorer that lies beside the test data."""
+    return dict(json.loads(subprocess.check_output([sys.executable, data().parent / "score.py", *map(str, arguments)])))
+
+
+def peer(script: str, *arguments: object) -> Any:
+    """Run a script of this folder in the peers' environment, on one thread, and read its last line as JSON."""
+    command = [PEERS, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=os.environ | ONE_THREAD).splitlines()[-1])
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    core_seconds: float
+    """Of the command and all that it starts."""
+    peak_gb: float
+    """Of its largest process."""
+
+
+def quickmri(*arguments: object) -> Cost:
+    start = time.perf_counter()
+    process = psutil.Popen([sys.executable, "-m", "flows", *map(str, arguments)], stdout=sys.stderr)
+    used: dict[int, float] = {}
+    peak = 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            for each in [process, *process.children(recursive=True)]:
+                with suppress(psutil.Error, OSError, IndexError):
+                    used[each.pid] = sum(each.cpu_times()[:2])
+                    peak = max(peak, int(Path(f"/proc/{each.pid}/status").read_text().split("VmHWM:")[1].split()[0]))
+        time.sleep(0.2)
+    if process.returncode:
+        raise SystemExit(f"quickmri {arguments[0]} exited with {process.returncode}")
+    return Cost(time.perf_counter() - start, sum(used.values()), peak * 1024 / 1e9)
+
+
+def report(figures: dict[str, Any]) -> None:
+    def rounded(value: Any) -> Any:
+        if isinstance(value, dict | Cost):
+            return {key: rounded(each) for key, each in (value if isinstance(value, dict) else vars(value)).items()}
+        return float(f"{value:.4g}") if isinstance(value, float) else value
+
+    print(json.dumps({"machine": f"{platform.machine()}, {os.cpu_count()} cores", **rounded(figures)}, indent=2))

@@ -1,0 +1,1 @@
+"""The command line, the run configuration and the Prefect flows."""

@@ -1,0 +1,275 @@
+"""The `quickmri` command. Heavy libraries are imported by the command that needs them, so help is instant."""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import TypeAdapter, ValidationError
+
+from flows.config import read_config, single
+from flows.launch import launch
+from infra.environment import set_defaults
+from infra.errors import reason
+from infra.storage import locate
+from infra.version import __version__
+from tasks.infer.settings import InferSettings
+from tasks.preprocess.settings import PreprocessSettings
+from tasks.settings import RunOptions, explain
+from tasks.simulate.settings import ProtocolSource, SimulateSettings
+from tasks.status import exit_code, read_status, summary
+from tasks.train.settings import MappingSettings, ReconSettings
+
+app = App(
+    name="quickmri",
+    version=__version__,
+    help="T2-weighted images and T2/T2* maps from fast MRI scans. Research software, not for diagnosis.",
+    help_format="plaintext",
+    default_parameter=Parameter(
+        consume_multiple=True, negative_iterable=(), negative_none=(), allow_leading_hyphen=False
+    ),
+)
+app.register_install_completion_command()
+train = App(name="train", help="Train a model into OUT/model.")
+app.command(train)
+
+Flat = Parameter(name="*")
+Options = Annotated[RunOptions, Parameter(name="*", group="Running")]
+Preprocess = Annotated[PreprocessSettings, Parameter(name="*", group="Preprocessing")]
+Prefect = Annotated[
+    bool | None,
+    Parameter(group="Running", help="Record the run in Prefect. Default: when PREFECT_API_URL is set."),
+]
+Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print JSON.")]
+_OPTIONS, _PREPROCESS = RunOptions.model_construct(), PreprocessSettings.model_construct()
+
+
+@app.command
+def demo(out: str = "demo-output", /, *, prefect: Prefect = None) -> int:
+    """Run both methods from start to end on a synthetic cohort, in about four minutes."""
+    from flows.demo import run_demo
+
+    return run_demo(locate(out), prefect)
+
+
+@app.command
+def check(
+    cohort: str,
+    /,
+    *,
+    participant_label: list[str] | None = None,
+    prefer: list[str] | None = None,
+    as_json: Json = False,
+) -> int:
+    """Say what each subject can be used for and what is wrong, from headers alone.
+
+    Example: quickmri check /data/study
+    """
+    from tasks.cohort.check import check as check_cohort
+    from tasks.cohort.discovery import discover
+
+    findings = check_cohort(discover(cohort, participant_label or ()), prefer or ())
+    troubled = sum(bool(finding.problems) for finding in findings)
+    if as_json:
+        print(json.dumps([asdict(finding) for finding in findings], indent=2))
+    else:
+        for finding in findings:
+            name = f"sub-{finding.subject}" + (f" ses-{finding.session}" if finding.session else "")
+            print(f"{name}: {', '.join(finding.uses) or 'unusable'}", *finding.problems, sep="\n  problem: ")
+        print(f"{len(findings)} exams, {troubled} with problems")
+    return 0 if not troubled else 1 if any(finding.uses for finding in findings) else 2
+
+
+@app.command
+def preprocess(
+    cohort: str,
+    out: str,
+    /,
+    *,
+    settings: Preprocess = _PREPROCESS,
+    options: Options = _OPTIONS,
+    prefect: Prefect = None,
+) -> int:
+    """Denoise, register, mask, bias-correct and normalise each T1w and T2w pair.
+
+    Example: quickmri preprocess /data/study s3://results/study
+    """
+    return launch(single(out, options, "preprocess", settings=settings, cohort=cohort), prefect)
+
+
+@app.command
+def protocol(
+    protocol: str, /, *, plot: Annotated[str | None, Parameter(help="Also draw it to this PNG file.")] = None
+) -> None:
+    """Print a MOLED protocol's pulses, trains, echo times and echo positions.
+
+    Example: quickmri protocol se-moled --plot se-moled.png
+    """
+    from tasks.simulate import inspection
+    from tasks.simulate.protocol_files import load_protocol
+
+    loaded = load_protocol(TypeAdapter(ProtocolSource).validate_python(protocol))
+    print("\n".join(inspection.describe(loaded)))
+    if plot:
+        inspection.plot(loaded, locate(plot))
+
+
+@app.command(name="signal")
+def signal_command(
+    protocol: str, phantom: str, out: str, /, *, exact: Annotated[bool, Parameter(help="Prune nothing.")] = False
+) -> None:
+    """Simulate one shot on a phantom's maps (m0, t1, t2; optionally t2_prime, b0, b1).
+
+    Example: quickmri signal mine.seq phantom.npz signal.npy --exact
+    """
+    from tasks.simulate.inspection import write_signal
+    from tasks.simulate.protocol_files import load_protocol
+
+    loaded = load_protocol(TypeAdapter(ProtocolSource).validate_python(protocol))
+    print(f"Wrote a signal of shape {write_signal(loaded, locate(phantom), locate(out), exact)} to {out}")
+
+
+@app.command
+def simulate(
+    out: str, /, *, settings: Annotated[SimulateSettings, Flat], options: Options = _OPTIONS, prefect: Prefect = None
+) -> int:
+    """Simulate a MOLED training set.
+
+    Example: quickmri simulate simulated --protocol se-moled --samples 5000
+    """
+    return launch(single(out, options, "simulate", settings=settings, out=out), prefect)
+
+
+@train.command
+def recon(
+    out: str,
+    /,
+    *,
+    cohort: Annotated[list[str], Parameter(help="Cohorts with full T1w and T2w pairs.")],
+    settings: Annotated[ReconSettings | None, Flat] = None,
+    preprocess: Preprocess = _PREPROCESS,
+    options: Options = _OPTIONS,
+    prefect: Prefect = None,
+) -> int:
+    """Train the reconstruction of T2w from T1w and a fast scan.
+
+    Example: quickmri train recon my-model --cohort /data/study --minutes 30
+    """
+    return launch(
+        single(out, options, "train", "recon", settings=settings, cohort=cohort, out=out, preprocess=preprocess),
+        prefect,
+    )
+
+
+@train.command
+def mapping(
+    out: str,
+    /,
+    *,
+    data: Annotated[str, Parameter(help="The OUT of `quickmri simulate`.")],
+    settings: Annotated[MappingSettings | None, Flat] = None,
+    options: Options = _OPTIONS,
+    prefect: Prefect = None,
+) -> int:
+    """Train the mapping of T2 or T2* from MOLED scans.
+
+    Example: quickmri train mapping my-model --data simulated --minutes 30
+    """
+    return launch(single(out, options, "train", "mapping", settings=settings, data=data, out=out), prefect)
+
+
+Model = Annotated[str, Parameter(help="A training run's OUT/model.")]
+
+
+@app.command
+def infer(
+    cohort: str,
+    out: str,
+    /,
+    *,
+    model: Model,
+    settings: Annotated[InferSettings | None, Flat] = None,
+    options: Options = _OPTIONS,
+    prefect: Prefect = None,
+) -> int:
+    """Reconstruct or map a cohort's scans, as the model decides.
+
+    Example: quickmri infer /data/study results --model my-model/model
+    """
+    return launch(single(out, options, "infer", settings=settings, cohort=cohort, model=model), prefect)
+
+
+@app.command
+def evaluate(
+    out: str,
+    /,
+    *,
+    model: Model,
+    cohort: Annotated[str | None, Parameter(help="Full T1w and T2w pairs, for a reconstruction model.")] = None,
+    data: Annotated[str | None, Parameter(help="A simulated set, for a mapping model.")] = None,
+    options: Options = _OPTIONS,
+    prefect: Prefect = None,
+) -> int:
+    """Score a model beside its baseline.
+
+    Example: quickmri evaluate scores --cohort /data/held-out --model my-model/model
+    """
+    return launch(single(out, options, "evaluate", cohort=cohort, data=data, model=model, out=out), prefect)
+
+
+@app.command
+def run(config: str, /, *, options: Options = _OPTIONS, prefect: Prefect = None) -> int:
+    """Run the stages of a YAML file, each on the output of the one before.
+
+    Example: quickmri run study.yaml --dry-run
+    """
+    return launch(read_config(config, options), prefect)
+
+
+@app.command
+def status(out: str, /, *, as_json: Json = False) -> int:
+    """Show what the latest run in OUT did, and exit as it did."""
+    rows = read_status(locate(out))
+    print(json.dumps([asdict(row) for row in rows], indent=2) if as_json else "\n".join(summary(rows, most=len(rows))))
+    return exit_code(rows)
+
+
+@app.command
+def clean(out: str, /, *, work: str | None = None, dry_run: bool = False) -> None:
+    """Remove work data that no finished item uses, and checkpoints of unfinished trainings. Run it between runs."""
+    from tasks.clean import unused
+
+    area = locate(work) if work else locate(out) / "work"
+    sizes = unused(area)
+    for path in sizes:
+        print(area / path)
+        if not dry_run:
+            (area / path).delete()
+    print(f"{'Would free' if dry_run else 'Freed'} {sum(sizes.values()) / 1e6:.1f} MB")
+
+
+def _message(error: Exception) -> str:
+    for cause in (error, error.__cause__, error.__context__):
+        if isinstance(cause, ValidationError):
+            return explain(cause)
+    return str(error) if isinstance(error, CycloptsError) else reason(error)
+
+
+def main() -> None:
+    set_defaults()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    try:
+        command, arguments, _ = app.parse_args(print_error=False, exit_on_error=False)
+        code = command(*arguments.args, **arguments.kwargs)
+    except KeyboardInterrupt:
+        print("quickmri: interrupted; the same command continues from here", file=sys.stderr)
+        code = 130
+    except Exception as error:
+        if os.getenv("QUICKMRI_TRACEBACK"):
+            raise
+        print(f"quickmri: {_message(error)}", file=sys.stderr)
+        code = 2
+    sys.exit(code or 0)

@@ -1,0 +1,31 @@
+"""Running a configuration for the command line, and saying how it went."""
+
+import os
+import sys
+
+from flows.config import RunConfig
+from infra.environment import private_folder, variables
+from tasks.status import Row, exit_code, summary
+
+
+def _under_prefect(config: RunConfig) -> list[Row]:
+    with private_folder(), variables({"PREFECT_LOGGING_LEVEL": os.getenv("PREFECT_LOGGING_LEVEL", "CRITICAL")}):
+        from flows.prefect_flows import ItemsFailedError, pipeline
+
+        try:
+            return pipeline.with_options(validate_parameters=False)(config)
+        except ItemsFailedError as error:
+            return error.rows
+
+
+def launch(config: RunConfig, prefect: bool | None) -> int:
+    """By default a run is a Prefect flow run wherever there is a server to show it. Returns the exit code."""
+    from flows.pipeline import run_pipeline
+
+    tracked = bool(os.getenv("PREFECT_API_URL")) if prefect is None else prefect
+    rows = _under_prefect(config) if tracked and not config.dry_run else run_pipeline(config)
+    code = exit_code(rows)
+    print("\n".join(summary(rows)), file=sys.stderr if code else sys.stdout)
+    if code < 2 and not config.dry_run:
+        print(f"Results and status.tsv are in {config.out}")
+    return code

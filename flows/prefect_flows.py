@@ -1,0 +1,102 @@
+"""The Prefect flows that `deploy.yaml` declares. Each stage is one task; reuse is the runner's job, not Prefect's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from prefect import flow, get_run_logger, task
+from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+
+from flows.config import RunConfig, read_config, single
+from flows.pipeline import run_pipeline
+from tasks.infer.settings import InferSettings
+from tasks.preprocess.settings import PreprocessSettings
+from tasks.settings import RunOptions
+from tasks.simulate.settings import SimulateSettings
+from tasks.status import Row, exit_code, summary
+from tasks.train.settings import MappingSettings, ReconSettings
+
+_flow = flow(persist_result=False)
+_OPTIONS, _PREPROCESS = RunOptions(), PreprocessSettings()
+
+
+class ItemsFailedError(Exception):
+    """Makes a run with failed subjects show as failed."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        super().__init__(f"{sum(row.status == 'failed' for row in rows)} of {len(rows)} items failed; see status.tsv")
+        self.rows = rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.rows,)
+
+
+def _as_task(name: str, stage: Callable[[], Any]) -> Any:
+    return task(name=name, cache_policy=NO_CACHE, persist_result=False)(lambda: stage())()
+
+
+def _execute(config: RunConfig) -> list[Row]:
+    rows = run_pipeline(config, _as_task)
+    lines = summary(rows)
+    get_run_logger().info("\n".join(lines))
+    # Indented, it is a code block, in which no subject's name can act as markup.
+    create_markdown_artifact("\n".join(f"    {line}" for line in lines), description="What this run did")
+    if exit_code(rows):
+        raise ItemsFailedError(rows)
+    return rows
+
+
+@_flow
+def pipeline(config: RunConfig) -> list[Row]:
+    """Run the stages of a configuration given in full."""
+    return _execute(config)
+
+
+@_flow
+def run(config: str, options: RunOptions = _OPTIONS) -> list[Row]:
+    """Run the stages of a configuration file."""
+    return _execute(read_config(config, options))
+
+
+@_flow
+def preprocess(
+    cohort: str, out: str, settings: PreprocessSettings = _PREPROCESS, options: RunOptions = _OPTIONS
+) -> list[Row]:
+    """Denoise, register, mask, bias-correct and normalise a cohort, on Dask."""
+    return _execute(single(out, options, "preprocess", settings=settings, cohort=cohort))
+
+
+@_flow
+def simulate(out: str, settings: SimulateSettings, options: RunOptions = _OPTIONS) -> list[Row]:
+    """Simulate a MOLED training set, on Ray."""
+    return _execute(single(out, options, "simulate", settings=settings, out=out))
+
+
+@_flow
+def train_recon(
+    out: str,
+    cohorts: list[str],
+    settings: ReconSettings | None = None,
+    preprocess: PreprocessSettings = _PREPROCESS,
+    options: RunOptions = _OPTIONS,
+) -> list[Row]:
+    """Train a T2 reconstruction, on Ray Train."""
+    return _execute(
+        single(out, options, "train", "recon", settings=settings, cohort=cohorts, out=out, preprocess=preprocess)
+    )
+
+
+@_flow
+def train_mapping(
+    out: str, data: str, settings: MappingSettings | None = None, options: RunOptions = _OPTIONS
+) -> list[Row]:
+    """Train a MOLED mapping, on Ray Train."""
+    return _execute(single(out, options, "train", "mapping", settings=settings, data=data, out=out))
+
+
+@_flow
+def infer(
+    cohort: str, out: str, model: str, settings: InferSettings | None = None, options: RunOptions = _OPTIONS
+) -> list[Row]:
+    """Apply a bundle to the new and changed scans of a cohort, on Ray actors."""
+    return _execute(single(out, options, "infer", settings=settings, cohort=cohort, model=model))

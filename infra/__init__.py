@@ -1,0 +1,1 @@
+"""Storage, completion records, file formats, executors and the environment."""

@@ -1,0 +1,68 @@
+"""Process settings: no telemetry, local services on loopback, and a private folder to start them from."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+}
+# These name files, and must keep doing so from another folder.
+_AWS_FILES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE", "AWS_WEB_IDENTITY_TOKEN_FILE")
+
+
+def set_defaults() -> None:
+    """Call before importing Ray or Prefect. What the user has set stays."""
+    for name, value in {**_NO_TELEMETRY, "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120"}.items():
+        os.environ.setdefault(name, value)
+
+
+@contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """Work from an empty folder: Ray and Prefect import from the current one, where `models.py` may lie."""
+    files = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _AWS_FILES if os.getenv(name)}
+    with (
+        tempfile.TemporaryDirectory(prefix="qmri", ignore_cleanup_errors=True) as folder,
+        variables(files),
+        chdir(folder),
+    ):
+        yield Path(folder)
+
+
+def cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    from dask.system import cpu_count
+
+    return int(cpu_count())
+
+
+def limit_threads(count: int) -> None:
+    """Hold the numerical libraries loaded so far to a worker's share of the cores."""
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(count)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
+    if sitk := sys.modules.get("SimpleITK"):
+        sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(count)

@@ -1,0 +1,73 @@
+"""One Ray connection per run: to the cluster that we are on, or to a private one on loopback."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from infra.environment import cores, private_folder, variables
+
+_LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Also read on Linux: listen on loopback only.
+    "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
+    "RAY_BACKEND_LOG_LEVEL": "warning",
+    "RAY_worker_niceness": "0",  # At the default, workers starve on a busy machine.
+}
+
+
+def on_ray_cluster() -> bool:
+    """Whether this is a Ray job, or the user has pointed us at a cluster."""
+    return os.getenv("RAY_ADDRESS", "local") != "local"
+
+
+@contextmanager
+def _private_home() -> Iterator[Path]:
+    """Ray asks cloud metadata addresses at start-up unless the home folder holds a cluster file."""
+    home = Path.home()
+    with private_folder() as folder:
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        for name in (".aws", ".cache"):
+            if (home / name).exists():
+                (folder / name).symlink_to(home / name)
+        with variables({"HOME": str(folder)} | {k: v for k, v in _LOCAL.items() if k not in os.environ}):
+            yield folder
+
+
+@contextmanager
+def ray_session() -> Iterator[None]:
+    with ExitStack() as stack:
+        local = {}
+        if not on_ray_cluster():
+            stack.enter_context(_private_home())
+            local = {"address": "local", "num_cpus": cores(), "include_dashboard": False}
+        import ray
+
+        if not ray.is_initialized():
+            on_terminate = signal.getsignal(signal.SIGTERM)
+            stack.callback(ray.shutdown)
+            ray.init(logging_level="error", log_to_driver=False, **local)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler skips our clean-up.
+        yield
+
+
+def cluster_size() -> tuple[float, int]:
+    """CPUs and GPUs."""
+    import ray
+
+    resources = ray.cluster_resources()
+    return resources.get("CPU", 0.0), int(resources.get("GPU", 0))
+
+
+def node_cpus() -> float:
+    """Of the smallest node that has any: a share of this size fits wherever it is placed."""
+    import ray
+
+    return float(min(cpus for node in ray.nodes() if node["Alive"] and (cpus := node["Resources"].get("CPU"))))
+
+
+def rounded_share(share: float) -> float:
+    """Ray takes whole numbers above one, and a few decimals below."""
+    return float(int(share)) if share >= 1 else int(share * 1000) / 1000

@@ -1,0 +1,46 @@
+"""Tab- and comma-separated tables."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+
+from infra.errors import InputError
+from infra.storage import Location
+
+MAX_BYTES = 64 * 2**20
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    text = " ".join(str(value).split()) or "n/a"
+    # A spreadsheet would run these as formulas.
+    return f"'{text}" if isinstance(value, str) and text[0] in "=+-@" else text
+
+
+def write_table(location: Location, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
+    location.write(text.getvalue().encode())
+
+
+def read_text(location: Location, limit: int = MAX_BYTES) -> str:
+    content = location.read(limit + 1)
+    if len(content) > limit:
+        raise InputError(f"{location}: larger than the limit of {limit // 2**20} MB")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{location}: not UTF-8 text; save it as UTF-8") from None
+
+
+def split_rows(text: str, delimiter: str) -> list[list[str]]:
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def read_table(location: Location) -> list[dict[str, str]]:
+    """A table that `write_table` wrote."""
+    return list(csv.DictReader(io.StringIO(read_text(location)), delimiter="\t"))

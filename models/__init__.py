@@ -1,0 +1,1 @@
+"""Mathematics on arrays. Images are [readout, phase, slice]; units are SI."""

@@ -1,0 +1,61 @@
+"""Between images and k-space. Both are centred at N // 2."""
+
+import numpy as np
+from scipy import fft
+
+PLANE = (-2, -1)
+CLIFF = 5
+"""Anatomy never loses this factor of power from one frequency to the next."""
+
+
+def to_image(kspace: np.ndarray, axes: tuple[int, ...] = PLANE) -> np.ndarray:
+    return fft.fftshift(fft.ifftn(fft.ifftshift(kspace, axes), axes=axes), axes)
+
+
+def to_kspace(image: np.ndarray, axes: tuple[int, ...] = PLANE) -> np.ndarray:
+    return fft.fftshift(fft.fftn(fft.ifftshift(image, axes), axes=axes), axes)
+
+
+def fit_matrix(kspace: np.ndarray, matrix: tuple[int, int]) -> np.ndarray:
+    """Zero-pad or crop the last two axes about their centres. Simulated and real scans both pass here."""
+    fitted = np.zeros((*kspace.shape[:-2], *matrix), kspace.dtype)
+    common = np.minimum(kspace.shape[-2:], matrix)
+
+    def centre(shape: tuple[int, ...]) -> tuple[slice, ...]:
+        return tuple(slice(n // 2 - c // 2, n // 2 - c // 2 + c) for n, c in zip(shape, common, strict=True))
+
+    fitted[..., *centre(matrix)] = kspace[..., *centre(kspace.shape[-2:])]
+    return fitted
+
+
+def central_lines(size: int, ratio: float) -> int:
+    """The largest odd number of lines within 1 / ratio: an odd band keeps a real image real."""
+    return max(1, (int(size / ratio) - 1) // 2 * 2 + 1)
+
+
+def low_pass(image: np.ndarray, lines: int) -> np.ndarray:
+    """What the central lines of k-space hold of a real image, along its last axis."""
+    return fft.irfft(fft.rfft(image)[..., : (lines + 1) // 2], image.shape[-1])
+
+
+def _power_of_square(image: np.ndarray, axis: int) -> np.ndarray:
+    """A magnitude is not band-limited, but its square is: n lines leave frequencies up to n - 1."""
+    spectrum = np.moveaxis(fft.rfft(np.square(image / image.max()), axis=axis), axis, -1)
+    return np.mean(np.abs(spectrum) ** 2, axis=tuple(range(image.ndim - 1)), dtype=float) + 1e-30
+
+
+def share_beyond(image: np.ndarray, axis: int, lines: int) -> float:
+    """Of the power beyond the band of `lines`, the share that no magnitude image of that band can have."""
+    power = _power_of_square(image, axis)
+    return float(power[lines + 1 :].sum() / power[lines // 2 :].sum())
+
+
+def measure_band(image: np.ndarray, axis: int) -> int | None:
+    """The lines that a zero-filled magnitude image was made from, or None where its spectrum has no cliff."""
+    power = np.log(_power_of_square(image, axis))
+    last = np.arange(4, len(power) - 2)
+    if not len(last):
+        return None
+    beyond = np.maximum.accumulate(power[::-1])[::-1]
+    drops = power[last] - beyond[last + 1]
+    return int(last[drops.argmax()] + 1) if drops.max() > np.log(CLIFF) else None

@@ -1,0 +1,1 @@
+"""The MOLED signal model. Arrays are [readout, phase], centred at N // 2."""

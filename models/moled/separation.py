@@ -1,0 +1,90 @@
+"""Taking overlapping echoes apart in k-space. Scans have the shape (batch, trains, readout, phase)."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from math import dist
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from models.moled.echoes import encoded_maps, main_echoes
+from models.moled.protocol import Protocol
+
+WINDOW = 0.42
+"""Radius of an echo's window, over the distance between the two nearest echoes."""
+SEARCH = 0.4
+"""How far an echo is looked for from its nominal place, in the same unit."""
+
+
+@dataclass(frozen=True)
+class Separated:
+    echoes: Tensor
+    """Each main echo's low-resolution image, shape (batch, echoes, readout, phase)."""
+    rest: Tensor
+    """What lies outside all the windows of its train, shifted as each echo is."""
+    positions: Tensor
+    """Shape (batch, echoes, 2), in samples from the centre."""
+
+
+def echo_distance(protocol: Protocol) -> float:
+    pairs = combinations(main_echoes(protocol), 2)
+    distances = [dist(a.position, b.position) for a, b in pairs if a.train == b.train]
+    return min(distances, default=min(protocol.matrix) / 2)
+
+
+def _offsets(size: int, device: torch.device) -> Tensor:
+    return torch.arange(size, device=device) - size // 2
+
+
+def _squared_distance(positions: Tensor, shape: torch.Size) -> Tensor:
+    read, phase = (_offsets(shape[axis - 2], positions.device) - positions[..., axis, None] for axis in (0, 1))
+    return read[..., :, None] ** 2 + phase[..., None, :] ** 2
+
+
+def locate_echoes(power: Tensor, protocol: Protocol) -> tuple[Tensor, Tensor]:
+    """The peak of k-space power near each main echo's nominal place: positions and heights."""
+    main = main_echoes(protocol)
+    smooth = power
+    for _ in range(2):
+        smooth = functional.avg_pool2d(smooth, 3, stride=1, padding=1)
+    nominal = torch.tensor([echo.position for echo in main], device=power.device)
+    near = _squared_distance(nominal, power.shape) <= (SEARCH * echo_distance(protocol)) ** 2
+    heights, flat = (smooth[:, [echo.train for echo in main]] * near).flatten(2).max(-1)
+    rows, columns = power.shape[-2:]
+    return torch.stack([flat // columns - rows // 2, flat % columns - columns // 2], -1), heights
+
+
+def to_image(kspace: Tensor) -> Tensor:
+    plane = (-2, -1)
+    return torch.fft.fftshift(torch.fft.ifft2(torch.fft.ifftshift(kspace, plane)), plane)
+
+
+def separate(kspace: Tensor, protocol: Protocol) -> Separated:
+    trains = [echo.train for echo in main_echoes(protocol)]
+    positions, _ = locate_echoes(kspace.real**2 + kspace.imag**2, protocol)
+    spread = _squared_distance(positions, kspace.shape) / (WINDOW * echo_distance(protocol)) ** 2
+    echoes = to_image(kspace[:, trains] * torch.exp(-spread.square().clamp(max=30)))
+    rest = to_image(kspace).index_add(1, torch.tensor(trains, device=kspace.device), -echoes)
+    read, phase = (
+        torch.exp(-2j * torch.pi / size * positions[..., axis, None] * _offsets(size, kspace.device))
+        for axis, size in enumerate(kspace.shape[-2:])
+    )
+    carriers = read[..., :, None] * phase[..., None, :]
+    return Separated(echoes * carriers, rest[:, trains] * carriers, positions)
+
+
+def fit_echoes(kspace: Tensor, protocol: Protocol) -> Tensor:
+    """The baseline: a weighted log-linear fit to the separated echoes, at the nominal flip angles."""
+    main, maps = main_echoes(protocol), encoded_maps(protocol)
+    times = {
+        "t2": [echo.echo_time - abs(echo.dephasing_time) for echo in main],
+        "t2star": [abs(echo.dephasing_time) for echo in main],
+    }
+    design = torch.tensor([[1.0] * len(main), *(times[name] for name in maps)], device=kspace.device).T.double()
+    magnitudes = separate(kspace, protocol).echoes.abs().movedim(1, -1).double()
+    magnitudes = (magnitudes / magnitudes.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)).clamp(min=1e-4)
+    logs = (magnitudes / torch.tensor([echo.amplitude for echo in main], device=kspace.device)).log()
+    weighted = magnitudes[..., None] ** 2 * design
+    solution = torch.linalg.solve(weighted.mT @ design, (weighted * logs[..., None]).sum(-2))
+    return (1 / (-solution[..., 1:]).clamp(1 / 0.65, 1 / 0.005)).movedim(-1, 1).float()

@@ -1,0 +1,1 @@
+"""The stage runner and one subpackage per stage."""

@@ -1,0 +1,1 @@
+"""Finding and pairing a cohort's scans."""

@@ -1,0 +1,1 @@
+"""The synthetic cohort and the picture of the demo."""

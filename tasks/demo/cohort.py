@@ -1,0 +1,101 @@
+"""The demo's synthetic cohort: T1w, T2w, fast and MOLED scans of made-up heads, as a scanner would give them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from infra.nifti import write_image
+from infra.storage import Location
+from models.fields import random_field
+from models.kspace import central_lines, low_pass, to_image
+from models.moled.protocol import Protocol
+from tasks.runner import Item, Produced
+from tasks.simulate.anatomy import Head, make_head
+from tasks.simulate.scanner import grid_for, scan
+from tasks.simulate.settings import Nonidealities
+from tasks.simulate.tissue import Tissue
+
+SHAPE = (160, 192, 56)
+AFFINE = np.array([[1.15, 0, 0, -92], [0, 1.15, 0, -127], [0, 0, 2.5, -56], [0, 0, 0, 1]])
+MOLED_SLICES = 6
+MOLED_SCANNER = Nonidealities(
+    noise=(0.006, 0.006), b0_hz=(-40, 40), ghost_share=0, rotating_share=0, translating_share=0
+)
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: str
+    seed: int
+    held_out: bool
+
+
+def _as_scanned(rng: np.random.Generator, signal: np.ndarray) -> np.ndarray:
+    shaded = signal * np.exp(0.08 * random_field(rng, signal.shape, 2))
+    noise = rng.standard_normal((2, *signal.shape), np.float32) * 0.008 * signal.max()
+    return 1000 * np.hypot(shaded + noise[0], noise[1]) / signal.max()
+
+
+def weighted_images(rng: np.random.Generator, head: Head) -> tuple[np.ndarray, np.ndarray]:
+    """Spin echoes at TR/TE of 500/10 and 5000/95 ms."""
+    t1w, t2w = (head.m0 * (1 - np.exp(-tr / head.t1)) * np.exp(-te / head.t2) for tr, te in ((0.5, 0.01), (5, 0.095)))
+    return _as_scanned(rng, t1w), _as_scanned(rng, t2w)
+
+
+def _nudged(rng: np.random.Generator, affine: np.ndarray) -> np.ndarray:
+    """The head moves a few millimetres and degrees between scans."""
+    motion = np.eye(4)
+    motion[:3, :3], motion[:3, 3] = Rotation.from_rotvec(rng.normal(0, 0.03, 3)).as_matrix(), rng.normal(0, 2, 3)
+    return motion @ affine
+
+
+def moled_exam(seed: int, protocol: Protocol, slices: int) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
+    """Complex images and their labels, each [readout, phase, slice], and their affine."""
+    grid, rng = grid_for(protocol), np.random.default_rng(seed)
+    affine = np.diag([*(np.array(protocol.field_of_view) * 1e3 / grid), 8, 1])
+    affine[:3, 3] = -110, -127, -6
+    head = make_head(seed, (*grid, slices), affine)
+    maps = head.m0, head.t2, 1 / head.t2_prime, head.fat, head.brain
+    samples = [scan(rng, protocol, Tissue(*(each[..., n] for each in maps)), MOLED_SCANNER) for n in range(slices)]
+    images = np.stack([to_image(sample.kspace[0]) for sample in samples], -1)
+    labels = {name: np.stack([sample.labels[name] for sample in samples], -1) for name in ("t2", "t2star", "brain")}
+    return images, labels, affine * [*np.divide(grid, protocol.matrix), 1, 1]
+
+
+@dataclass(frozen=True)
+class WriteSubject:
+    """Into `train/` or `test/`, with what the test subject's scans lack in `truth/`."""
+
+    root: Location
+    protocol: Protocol
+
+    def __call__(self, item: Item[Subject]) -> Produced:
+        subject, rng = item.job, np.random.default_rng(item.job.seed)
+        head = make_head(subject.seed, SHAPE, AFFINE)
+        t1w, t2w = weighted_images(rng, head)
+        stem = f"{'test' if subject.held_out else 'train'}/sub-{subject.label}/anat/sub-{subject.label}"
+        images = {f"{stem}_T1w": (t1w, _nudged(rng, AFFINE))}
+        sidecars: dict[str, dict[str, object]] = {}
+        if subject.held_out:
+            lines = central_lines(SHAPE[1], 8)
+            fast = np.abs(low_pass(t2w.swapaxes(1, 2), lines)).swapaxes(1, 2)
+            moled, labels, moled_affine = moled_exam(subject.seed, self.protocol, MOLED_SLICES)
+            images |= {
+                f"{stem}_acq-fast_T2w": (fast, AFFINE),
+                f"{stem}_acq-moled_part-mag_T2starw": (np.abs(moled), moled_affine),
+                f"{stem}_acq-moled_part-phase_T2starw": (np.angle(moled), moled_affine),
+                "truth/T2w": (t2w, AFFINE),
+                "truth/brain": (head.brain, AFFINE),
+                "truth/T2starmap": (labels["t2star"], moled_affine),
+                "truth/moled-brain": (labels["brain"], moled_affine),
+            }
+            sidecars[f"{stem}_acq-fast_T2w"] = {"PhaseEncodingDirection": "j", "AcquisitionMatrixPE": lines}
+            sidecars[f"{stem}_acq-moled_T2starw"] = {"MOLEDProtocol": self.protocol.name}
+        else:
+            images[f"{stem}_T2w"] = t2w, AFFINE
+        for name, (voxels, affine) in images.items():
+            write_image(self.root / f"{name}.nii.gz", voxels.astype(np.float32), affine)
+        for name, sidecar in sidecars.items():
+            (self.root / f"{name}.json").write_json(sidecar)
+        return Produced([*(f"{name}.nii.gz" for name in images), *(f"{name}.json" for name in sidecars)])

@@ -1,0 +1,1 @@
+"""Applying a bundle to a cohort."""

@@ -1,0 +1,26 @@
+"""Settings of the preprocessing."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tasks.settings import Settings, Several
+
+
+class PreprocessSettings(Settings):
+    recipe: Literal["default", "paper"] = "default"
+    """'default' under-samples first and learns nothing from the full T2w. 'paper' under-samples last."""
+    ratio: Annotated[float, Field(ge=2, le=16)] = 8
+    """Full T2w scans are under-sampled to one line in this many."""
+    denoise: bool = True
+    """Non-local means."""
+    registration: bool = True
+    """Register T1w rigidly to T2w. Without it, the files' own positions are trusted."""
+    brain_extraction: bool = True
+    """Without it, and without a mask of your own, the whole head is the mask."""
+    bias_correction: bool = True
+    """N4."""
+    normalise: bool = True
+    """Divide by the brain's 99th percentile, or in the paper's recipe by its maximum."""
+    prefer: Several[str] = []
+    """Entities, such as acq-mprage or run-2, that choose among several scans of one kind."""

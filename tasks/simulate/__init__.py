@@ -1,0 +1,1 @@
+"""Synthetic MOLED training sets."""

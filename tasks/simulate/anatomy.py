@@ -1,0 +1,114 @@
+"""Synthetic heads: the MNI ICBM152 2009a tissue maps, deformed, with deep nuclei, lesions, skull and scalp."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import distribution
+
+import numpy as np
+from scipy import ndimage
+
+from infra.nifti import read_image
+from infra.storage import locate
+from models.fields import random_field
+
+# Proton density, T1, T2 and T2', typical of 3 T.
+TISSUES = {
+    "white": (0.70, 0.85, 0.065, 0.20),
+    "grey": (0.83, 1.40, 0.090, 0.22),
+    "fluid": (1.00, 4.00, 0.650, 1.00),
+    "nuclei": (0.78, 1.10, 0.052, 0.06),
+    "lesion": (0.88, 1.50, 0.160, 0.30),
+    "skull": (0.08, 0.50, 0.030, 0.02),
+    "fat": (0.90, 0.38, 0.080, 0.05),
+    "skin": (0.60, 1.10, 0.042, 0.08),
+}
+# Iron-rich nuclei of the right side, as ellipsoids: centre and radii in MNI millimetres.
+_NUCLEI = (
+    ((25, 1, 0), (6, 16, 10)),
+    ((18, -4, -1), (5, 9, 6)),
+    ((9, -18, -11), (5, 6, 4)),
+    ((15, -57, -33), (6, 8, 5)),
+)
+
+
+@dataclass(frozen=True)
+class Head:
+    m0: np.ndarray
+    t1: np.ndarray
+    t2: np.ndarray
+    t2_prime: np.ndarray
+    brain: np.ndarray
+    fat: np.ndarray
+
+
+@cache
+def _atlas() -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Tissue probabilities and the distance outside the brain at 1 mm, and the world position of voxel 0."""
+    maps = {}
+    for name in ("gm", "wm", "t1"):
+        # Importing nilearn would cost more than making a head.
+        path = f"nilearn/datasets/data/mni_icbm152_{name}_tal_nlin_sym_09a_converted.nii.gz"
+        voxels, header = read_image(locate(str(distribution("nilearn").locate_file(path))))
+        maps[name] = np.ascontiguousarray(voxels / voxels.max())
+    brain = ndimage.binary_fill_holes(maps.pop("t1")[::2, ::2, ::2] > 0.05)
+    signed = ndimage.distance_transform_edt(~brain, 2) - ndimage.distance_transform_edt(brain, 2)
+    maps["outside"] = ndimage.gaussian_filter(signed.astype(np.float32), 1.5)
+    return maps, header.affine[:3, 3]
+
+
+def _step(values: np.ndarray) -> np.ndarray:
+    return np.clip(values + 0.5, 0, 1)
+
+
+def make_head(seed: int, shape: tuple[int, int, int], affine: np.ndarray) -> Head:
+    """The head of one seed on an RAS-aligned grid, in MNI millimetres."""
+    rng = np.random.default_rng([seed, 152])
+    maps, corner = _atlas()
+    spacing = np.diag(affine)[:3]
+
+    def field(millimetres: float) -> np.ndarray:
+        return random_field(rng, shape, spacing * shape / millimetres)
+
+    axes = np.ix_(*(affine[axis, 3] + spacing[axis] * np.arange(shape[axis]) for axis in range(3)))
+    # The atlas is about a tenth larger than an average head.
+    world = np.stack([(axis * rng.uniform(1, 1.12)).astype(np.float32) + 2 * field(60) for axis in axes])
+    voxel = world - corner.astype(np.float32)[:, None, None, None]
+    outside = ndimage.map_coordinates(maps["outside"], voxel / 2, order=1, mode="nearest")
+    head = outside < 17
+    outside, world = outside[head], world[:, head]
+    folded = voxel[:, head] + np.stack([1.1 * field(9)[head] for _ in range(3)])
+    grey, white = (ndimage.map_coordinates(maps[name], folded, order=1) for name in ("gm", "wm"))
+
+    # An average of many brains is blurred: roughen and sharpen it, to get one brain's boundaries.
+    fluid = np.clip(1 - grey - white, 0, 1)
+    votes = np.stack([white * np.exp(0.3 * field(5)[head]), grey, 1.5 * fluid * np.exp(0.5 * field(4)[head])]) ** 3
+    shares = dict(zip(("white", "grey", "fluid"), votes / votes.sum(0), strict=True))
+
+    def overlay(tissue: str, share: np.ndarray) -> None:
+        for name in shares:
+            shares[name] = shares[name] * (1 - share)
+        shares[tissue] = shares.get(tissue, 0) + share
+
+    mirrored = np.stack([np.abs(world[0]), world[1], world[2]], -1)
+    for centre, radii in _NUCLEI:
+        distance = np.linalg.norm((mirrored - np.float32(centre)) / np.float32(radii), axis=-1)
+        overlay("nuclei", _step(4 * (1 - distance)) * rng.uniform(0.5, 1) * (1 - shares["fluid"]))
+    overlay("lesion", _step(4 * (field(7)[head] - rng.uniform(2.1, 2.8))) * shares["white"])
+    bone = rng.uniform(6, 8)
+    for tissue, start in (("skull", 1.5), ("fat", bone), ("skin", bone + rng.uniform(3, 5))):
+        overlay(tissue, _step(outside - start))
+
+    values = {name: np.float32(TISSUES[name] * np.exp(rng.normal(0, 0.05, 4))) for name in shares}
+    protons = {name: share * values[name][0] for name, share in shares.items()}
+    m0 = np.sum(list(protons.values()), axis=0)
+    times = [m0 / sum(protons[name] / values[name][column] for name in shares) for column in (1, 2, 3)]
+
+    def placed(inside: np.ndarray, background: float = 0) -> np.ndarray:
+        volume = np.full(shape, background, inside.dtype)
+        volume[head] = inside
+        return volume
+
+    t1, t2, t2_prime = (placed(time, 0.05) for time in times)
+    return Head(
+        placed(m0 * _step(bone + 7 - outside)), t1, t2, t2_prime, placed(outside < 1), placed(shares["fat"] > 0.5)
+    )

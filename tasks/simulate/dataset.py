@@ -1,0 +1,53 @@
+"""A simulated training set as it is stored: `samples.zarr`, and the manifest that says it is complete."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from infra.arrays import Arrays
+from infra.errors import InputError
+from infra.records import require_format
+from infra.storage import Location
+from models.moled.protocol import Protocol
+
+FORMAT = 1
+SHARD = 50
+STORE = "samples.zarr"
+MANIFEST = "simulation.json"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Location
+    key: str
+    samples: int
+    protocol: Protocol
+    template_keys: tuple[str, ...]
+    validation_templates: tuple[bool, ...]
+    """Sample i takes template i modulo their number."""
+    description: dict[str, Any]
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        return Arrays(self.root / STORE)
+
+    def is_validation(self, indices: np.ndarray) -> np.ndarray:
+        return np.array(self.validation_templates)[indices % len(self.validation_templates)]
+
+
+def open_dataset(root: Location) -> Dataset:
+    if not (root / MANIFEST).identity():
+        raise InputError(f"{root} holds no finished simulation; run `quickmri simulate` on it to the end")
+    manifest = (root / MANIFEST).read_json()
+    require_format(manifest.get("format"), FORMAT, root / MANIFEST)
+    # A missing chunk would read as zeros. Sizes, unlike identities, survive a copy to another place.
+    stored = {path: identity.partition("-")[0] for path, identity in (root / STORE).files().items()}
+    for path, size in manifest["files"].items():
+        if stored.get(path) != size:
+            raise InputError(f"{root / STORE / path} is missing or damaged; run `quickmri simulate` again")
+    keys, validation = (tuple(template[name] for template in manifest["templates"]) for name in ("key", "validation"))
+    description = {"samples": manifest["samples"], "templates": len(validation), "settings": manifest["settings"]}
+    protocol = Protocol.from_json(manifest["protocol"])
+    return Dataset(root, manifest["key"], manifest["samples"], protocol, keys, validation, description)

@@ -1,0 +1,71 @@
+"""Sample i of a training set, and the shards that samples are written in."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from infra.arrays import Arrays
+from infra.storage import Location
+from models.moled.protocol import Protocol
+from tasks.runner import Item, Produced
+from tasks.simulate.dataset import SHARD, STORE
+from tasks.simulate.scanner import LABELS, Sample, grid_for, scan
+from tasks.simulate.settings import SimulateSettings
+from tasks.simulate.tissue import add_lesions, pose, vary_contrast
+
+ARRAYS = ("kspace", *LABELS, "parameters")
+_opened = lru_cache(64)(lambda location, key: Arrays(location))
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    key: str
+    slices: int
+    validation: bool
+
+
+@dataclass(frozen=True)
+class Shard:
+    start: int
+    stop: int
+    kept: int
+    """Samples at its start that an earlier run finished."""
+
+
+@dataclass(frozen=True)
+class Generator:
+    root: Location
+    protocol: Protocol
+    settings: SimulateSettings
+    templates: tuple[Template, ...]
+
+    def sample(self, index: int) -> Sample:
+        # Separate streams keep the anatomy the same when only the scanner's settings change.
+        anatomy, contrast, scanner = np.random.default_rng([self.settings.seed, index]).spawn(3)
+        number = index % len(self.templates)
+        template = self.templates[number]
+        arrays = _opened(self.root / f"templates/{template.name}.zarr", template.key)
+        level = int(anatomy.integers(template.slices))
+        spacing, extent = np.array(arrays.attributes["spacing_mm"]), np.array(self.protocol.field_of_view) * 1e3
+        tissue = pose(anatomy, arrays.read("maps", level), spacing, grid_for(self.protocol), extent)
+        if self.settings.vary_contrast:
+            tissue = vary_contrast(contrast, tissue)
+        if lesions := anatomy.random() < self.settings.lesion_share:
+            tissue = add_lesions(anatomy, tissue)
+        sample = scan(scanner, self.protocol, tissue, self.settings.nonidealities)
+        sample.parameters.update(template=number, slice=level, lesions=lesions, validation=template.validation)
+        return sample
+
+    def __call__(self, item: Item[Shard]) -> Produced:
+        shard, store = item.job, Arrays(self.root / STORE)
+        first = shard.start + shard.kept
+        samples = [self.sample(index) for index in range(first, shard.stop)]
+        store.write("kspace", first, np.stack([sample.kspace for sample in samples]))
+        for name in LABELS:
+            store.write(name, first, np.stack([sample.labels[name] for sample in samples]))
+        names = store.attributes["parameters"]
+        store.write("parameters", first, np.array([[sample.parameters[name] for name in names] for sample in samples]))
+        folders = [f"{STORE}/{name}/c/{shard.start // SHARD}" for name in ARRAYS]
+        return Produced(folders, {"samples": shard.stop - shard.start})

@@ -1,0 +1,140 @@
+"""The simulation stage: templates, then shards of samples, then the manifest."""
+
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+from infra.arrays import Arrays, add_array, create_group
+from infra.errors import InputError
+from infra.records import Record, digest, read_records
+from infra.storage import Location
+from models.moled.echoes import main_echoes, stays_distorted
+from models.moled.protocol import Protocol
+from tasks.cohort.discovery import discover
+from tasks.cohort.pairing import template_scans
+from tasks.cohort.scans import files_of
+from tasks.runner import Item, Run, Stage
+from tasks.simulate.dataset import FORMAT, MANIFEST, SHARD, STORE
+from tasks.simulate.protocol_files import load_protocol
+from tasks.simulate.samples import ARRAYS, Generator, Shard, Template
+from tasks.simulate.scanner import LABELS, parameter_names
+from tasks.simulate.settings import SimulateSettings
+from tasks.simulate.templates import Source, WriteTemplate
+
+VERSION = 1
+VALIDATION_SHARE = 0.1
+_DRAWN = {"lesion_share", "vary_contrast", "seed", "nonidealities"}
+
+
+def _template_items(run: Run, settings: SimulateSettings) -> list[Item[Source]]:
+    if settings.templates is None:
+        seeds = [settings.seed * 1000 + number for number in range(settings.heads)]
+        return [Item(f"head-{n:03}", Source("built-in", seed=s), digest(VERSION, s)) for n, s in enumerate(seeds)]
+    times = settings.echo_times_ms and (settings.echo_times_ms[0] / 1e3, settings.echo_times_ms[1] / 1e3)
+    items = []
+    for exam in discover(settings.templates, run.options.participant_label).exams:
+        with run.examining("templates", exam):
+            route, scans = template_scans(exam)
+            inputs = files_of(*scans)
+            key = digest(VERSION, route, list(inputs.values()), times)
+            items.append(
+                Item(exam.name, Source(route, scans, echo_times=times), key, inputs, exam.subject, exam.session)
+            )
+    return items
+
+
+def _templates(run: Run, settings: SimulateSettings, root: Location) -> tuple[Template, ...]:
+    """Whole subjects are held out for validation, wherever there are at least two."""
+    items = _template_items(run, settings)
+    stage = Stage("templates", WriteTemplate(root), "ray", root, run.records_for("templates", root))
+    records = run.execute(stage, items)
+    owners = {item.name: item.subject or item.name for item in items if item.name in records}
+    subjects = sorted(set(owners.values()), key=digest)
+    held_out = subjects[: max(1, round(VALIDATION_SHARE * len(subjects)))] if len(subjects) > 1 else []
+    return tuple(
+        Template(name, records[name].key, records[name].figures.get("slices", 0), owner in held_out)
+        for name, owner in owners.items()
+    )
+
+
+def _prepare_store(generator: Generator, key: str, samples: int) -> Literal["kept", "new"]:
+    """Make the arrays, or lengthen those that the same settings made."""
+    location, protocol = generator.root / STORE, generator.protocol
+    if all((location / f"{folder}zarr.json").identity() for folder in ("", *(f"{name}/" for name in ARRAYS))):
+        store = Arrays(location)
+        if store.attributes["key"] == key:
+            for array in map(store.array, ARRAYS):
+                if array.shape[0] != samples:
+                    array.resize((samples, *array.shape[1:]))
+            return "kept"
+    names = [*parameter_names(protocol, generator.settings.nonidealities), "template", "slice", "lesions", "validation"]
+    geometry = "distorted" if stays_distorted(protocol) else "undistorted"
+    group = create_group(location, {"key": key, "parameters": names, "label_geometry": geometry})
+    add_array(group, "kspace", (samples, len(protocol.trains), *protocol.matrix), "complex64", SHARD)
+    for name in LABELS:
+        add_array(group, name, (samples, *protocol.matrix), "bool" if name == "brain" else "float16", SHARD)
+    add_array(group, "parameters", (samples, len(names)), "float32", SHARD)
+    return "new"
+
+
+def _shard_item(key: str, start: int, stop: int) -> Item[Shard]:
+    return Item(f"shard-{start // SHARD:06}", Shard(start, stop, kept=0), digest(key, start, stop))
+
+
+def _shard_items(run: Run, stage: Stage[Shard], key: str, samples: int) -> list[Item[Shard]]:
+    """A set only grows: what the same settings made before is kept, part shards included."""
+    earlier = []
+    for name, record in read_records(stage.records).items():
+        start = int(name.removeprefix("shard-")) * SHARD
+        if (item := _shard_item(key, start, start + record.figures["samples"])).key == record.key:
+            earlier.append(item)
+    samples = max([samples, *(item.job.stop for item in earlier)])
+    partial = [item for item in earlier if item.job.stop - item.job.start < SHARD]
+    damaged = run.plan(stage, partial)[1]
+    kept = {item.job.start: item.job.stop - item.job.start for item in partial if item.name not in damaged}
+    items = [_shard_item(key, start, min(start + SHARD, samples)) for start in range(0, samples, SHARD)]
+    return [replace(item, job=replace(item.job, kept=kept.get(item.job.start, 0))) for item in items]
+
+
+def _manifest(generator: Generator, key: str, samples: int, records: dict[str, Record]) -> dict[str, Any]:
+    outputs = (output for _, record in sorted(records.items()) for output in record.outputs.items())
+    return {
+        "format": FORMAT,
+        "key": digest(key, samples),
+        "samples": samples,
+        "settings": generator.settings.model_dump(mode="json", include=_DRAWN),
+        "templates": [asdict(template) for template in generator.templates],
+        "protocol": asdict(generator.protocol),
+        "files": {path.removeprefix(f"{STORE}/"): identity.partition("-")[0] for path, identity in outputs},
+    }
+
+
+def _require_trainable(protocol: Protocol, settings: SimulateSettings) -> None:
+    if not main_echoes(protocol):
+        raise InputError(f"{settings.protocol}: no pulse's echo falls within a train; see `quickmri protocol`")
+    if settings.nonidealities.repetition_s[0] <= protocol.trains[-1].end - protocol.pulses[0].time:
+        raise InputError("repetition_s is shorter than the sequence")
+
+
+def simulate(run: Run, settings: SimulateSettings, root: Location) -> bool:
+    """Returns whether the set is complete."""
+    protocol = load_protocol(settings.protocol)
+    _require_trainable(protocol, settings)
+    if not (templates := _templates(run, settings, root)):
+        return False
+    generator = Generator(root, protocol, settings, templates)
+    drawn = settings.model_dump(mode="json", include=_DRAWN)
+    key = digest(VERSION, asdict(protocol), drawn, [asdict(template) for template in templates])
+    stage = Stage("simulate", generator, "ray", root, run.records_for("simulate", root))
+    items = _shard_items(run, stage, key, settings.samples)
+    if run.options.dry_run:
+        return bool(run.execute(stage, items))
+    samples = items[-1].job.stop
+    if run.plan(stage, items)[1]:
+        (root / MANIFEST).delete()
+    if _prepare_store(generator, key, samples) == "new":
+        items = _shard_items(run, stage, key, samples)  # No part shard is left to build on.
+    records = run.execute(stage, items)
+    if len(records) < len(items):
+        return False
+    (root / MANIFEST).write_json(_manifest(generator, key, samples, records))
+    return True

@@ -1,0 +1,72 @@
+"""Running the loop on Ray Train."""
+
+import tempfile
+import threading
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import ray.train
+import ray.train.torch
+
+from infra.environment import variables
+from infra.errors import InputError, StorageError, reason
+from infra.ray_cluster import cluster_size, node_cpus, rounded_share
+from infra.storage import Location
+from tasks.runner import progress_bar
+from tasks.train.loop import Job, train
+from tasks.train.phase import Task
+
+RESTARTS = 2
+_PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+
+
+def _worker(config: dict[str, Any]) -> None:
+    job = config["job"]
+    try:
+        train(job, ray.train.torch.get_device())
+    except Exception as error:
+        # Ray wraps a worker's error in pages of traceback, so the cause travels through the work area.
+        (job.scratch / "error.json").write_json(reason(error))
+        raise
+
+
+def _scaling(workers: int | None) -> ray.train.ScalingConfig:
+    cpus, gpus = cluster_size()
+    count = workers or gpus or max(1, int(cpus))
+    if 0 < gpus < count:
+        raise InputError(f"{count} training workers need a GPU each, and there are {gpus}")
+    share = rounded_share(min(cpus, node_cpus()) / count if gpus else min(cpus / count, node_cpus()))
+    return ray.train.ScalingConfig(num_workers=count, use_gpu=bool(gpus), resources_per_worker={"CPU": share})
+
+
+def launch(name: str, task: Task, card: dict[str, Any], out: Location, scratch: Location, workers: int | None) -> None:
+    scaling = _scaling(workers)
+    card = card | {"training": card["training"] | {"workers": scaling.num_workers}}
+    job = Job(task, card, out, scratch, max(1, int(scaling.resources_per_worker["CPU"])))
+    (scratch / "error.json").delete()
+    finished = threading.Event()
+    with progress_bar(name, 1, counted=False) as show, tempfile.TemporaryDirectory() as state, variables(_PROMPT):
+
+        def follow() -> None:
+            while not finished.wait(2):
+                with suppress(InputError, StorageError):
+                    show((scratch / "progress.json").read_json())
+
+        threading.Thread(target=follow, daemon=True).start()
+        restarts = ray.train.FailureConfig(max_failures=RESTARTS)
+        trainer = ray.train.torch.TorchTrainer(
+            _worker,
+            train_loop_config={"job": job},
+            scaling_config=scaling,
+            run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=state, failure_config=restarts),
+        )
+        try:
+            trainer.fit()
+        except ray.train.TrainingFailedError:
+            error = scratch / "error.json"
+            cause = error.read_json() if error.identity() else "its workers kept dying, perhaps out of memory"
+            raise InputError(f"training failed: {cause}") from None
+        finally:
+            finished.set()
+        show(1)
