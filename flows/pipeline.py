@@ -70,7 +70,12 @@ class _Stages:
         key = tuple(places), tuple(labels or self.config.participant_label)
         if key not in self._cohorts:
             self._cohorts[key] = discover_all(*key)
+            for cohort in self._cohorts[key]:
+                cohort.require_apart(self.run.out, self.run.work)
         return self._cohorts[key]
+
+    def templates(self, section: SimulateSection) -> Cohort | None:
+        return self.cohorts(section.templates, ())[0] if section.templates else None
 
     def folder(self, named: str | None, default: str) -> Location:
         return locate(named) if named else self.run.out / default
@@ -83,6 +88,7 @@ class _Stages:
                 self.cohorts(section.cohort, section.participant_label)
         if config.simulate:
             load_protocol(config.simulate.protocol)
+            self.templates(config.simulate)
         for user in (config.infer, config.evaluate):
             for place in user.model if user else ():
                 open_bundle(place)
@@ -107,7 +113,9 @@ class _Stages:
         from tasks.simulate.stage import simulate  # Loads the compiler, which no other stage's driver needs.
 
         out = self.folder(section.out, "simulated")
-        self.simulated = out if self._is_ready(partial(simulate, self.run, section, out)) else None
+        self.simulated = (
+            out if self._is_ready(partial(simulate, self.run, section, self.templates(section), out)) else None
+        )
 
     def train_recon(self, section: ReconSection) -> None:
         shared = self.config.preprocess.settings if self.config.preprocess else PreprocessSettings()

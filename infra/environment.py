@@ -1,8 +1,10 @@
 """Process settings: no telemetry, local services on loopback, and a private folder to start them from."""
 
 import os
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -48,6 +50,18 @@ def private_folder() -> Iterator[Path]:
         chdir(folder),
     ):
         yield Path(folder)
+
+
+@contextmanager
+def own_signals() -> Iterator[None]:
+    """Put our signal handlers back afterwards: those that Ray installs skip our clean-up."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
 def cores() -> int:

@@ -1,18 +1,16 @@
 """One Ray connection per run: to the cluster that we are on, or to a private one on loopback."""
 
 import os
-import signal
-import threading
+import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from infra.environment import cores, private_folder, variables
+from infra.environment import cores, own_signals, private_folder, variables
 
 _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Also read on Linux: listen on loopback only.
     "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "RAY_worker_niceness": "0",  # At the default, workers starve on a busy machine.
 }
 
@@ -28,6 +26,8 @@ def _private_home() -> Iterator[Path]:
     home = Path.home()
     with private_folder() as folder:
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        (folder / ".ray").mkdir()
+        (folder / ".ray/auth_token").write_text(secrets.token_hex(32))
         for name in (".aws", ".cache"):
             if (home / name).exists():
                 (folder / name).symlink_to(home / name)
@@ -45,11 +45,9 @@ def ray_session() -> Iterator[None]:
         import ray
 
         if not ray.is_initialized():
-            on_terminate = signal.getsignal(signal.SIGTERM)
             stack.callback(ray.shutdown)
-            ray.init(logging_level="error", log_to_driver=False, **local)
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler skips our clean-up.
+            with own_signals():
+                ray.init(logging_level="error", log_to_driver=False, **local)
         yield
 
 

@@ -29,6 +29,8 @@ class Record:
     outputs: dict[str, str]
     """Identities by path, relative to the stage's root."""
     figures: dict[str, Any] = field(default_factory=dict)
+    paths: list[str] = field(default_factory=list)
+    """The files and folders that hold the outputs."""
     format: int = FORMAT
 
     def write(self, location: Location) -> None:

@@ -26,9 +26,6 @@ class Derivatives:
     cohort: Location
 
     def __post_init__(self) -> None:
-        inside = self.root.url.removeprefix(self.cohort.url) if self.cohort.holds(self.root) else None
-        if inside == "" or (inside or "").startswith("/sub-"):
-            raise InputError(f"{self.root} is the cohort itself, and inputs are never written to")
         self.description()
 
     @property

@@ -67,7 +67,7 @@ class _Recorded:
                 for path in produced.paths:
                     (self.stage.root / path).delete()
                 raise InputError(f"{location} changed while it was being processed; run again")
-        record = Record(item.key, identities(self.stage.root, produced.paths), produced.figures)
+        record = Record(item.key, identities(self.stage.root, produced.paths), produced.figures, list(produced.paths))
         record.write(self.stage.records / f"{item.name}.json")
         return record
 
@@ -193,7 +193,7 @@ class Run(ExitStack):
                     finished[item.name] = result
                     self.note(stage.name, item, "done")
                     if item.name in earlier:
-                        for path in earlier[item.name].outputs.keys() - result.outputs.keys():
+                        for path in set(earlier[item.name].paths) - set(result.paths):
                             (stage.root / path).delete()
         finally:
             for item in pending.values():

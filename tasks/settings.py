@@ -76,7 +76,7 @@ def validated(kind: type[Model], content: object, source: object) -> Model:
 
 
 class RunOptions(Settings):
-    """How a run is carried out. None of these changes an item's result."""
+    """How a run is carried out. None of these makes finished work run again."""
 
     work: Place | None = None
     """Where zarr data and completion records go, to be shared between runs. Default: OUT/work."""

@@ -32,7 +32,10 @@ _POWER = tuple(f32(math.log(2) ** n / math.factorial(n)) for n in range(7))
 
 class Excitation(NamedTuple):
     flips: np.ndarray
-    """Shape (layers, pulses), in turns at nominal B1."""
+    """Shape (layers, B1 values, pulses), in turns."""
+    b1_first: float
+    b1_step: float
+    layer_twists: np.ndarray
     layer_positions: np.ndarray
     layer_weights: np.ndarray
     gaps: np.ndarray
@@ -48,7 +51,7 @@ class Entries(NamedTuple):
     origin: np.ndarray
     factors: np.ndarray
     values: np.ndarray
-    """Columns: amplitude, phase in turns, stored, transverse and dephasing time, k_read, k_phase."""
+    """Columns: amplitude, phase in turns, stored, transverse and dephasing time, k_read, k_phase, twist."""
 
 
 class Sweeps(NamedTuple):
@@ -96,8 +99,12 @@ def _gather(spins: np.ndarray, first: int, count: int, rf: Excitation, block: np
             block[row, i] = spins[row, spin]
         block[M0, i] *= rf.layer_weights[layer]
         block[B0, i] += spins[B0_ACROSS, spin] * rf.layer_positions[layer]
+        block[B1, i] *= spins[B1, spin] * rf.layer_twists[layer]  # From here on, this row is the twist.
+        position = (spins[B1, spin] - rf.b1_first) / rf.b1_step
+        below = min(int(position), rf.flips.shape[1] - 2)
         for pulse in range(len(flips)):
-            flips[pulse, i] = rf.flips[layer, pulse] * spins[B1, spin]
+            low = rf.flips[layer, below, pulse]
+            flips[pulse, i] = low + (rf.flips[layer, below + 1, pulse] - low) * (position - below)
         spin, layer = (spin + 1, 0) if layer == layers - 1 else (spin, layer + 1)
     size = -(-count // 32) * 32
     block[:, count:size] = 0
@@ -146,11 +153,11 @@ def _sum_pathways(
     groups: np.ndarray,
 ) -> None:
     y, m0, r1, r2, r2_prime = block[Y], block[M0], block[R1], block[R2], block[R2_PRIME]
-    b0, receive = block[B0], block[RECEIVE_TURNS]
+    b0, receive, twists = block[B0], block[RECEIVE_TURNS], block[B1]
     amplitude, turns = np.empty(size, f32), np.empty(size, f32)
     groups.fill(0)
     for entry in range(len(entries.group)):
-        scale, phase, stored, transverse, dephasing, k_read, k_phase = entries.values[entry]
+        scale, phase, stored, transverse, dephasing, k_read, k_phase, twist = entries.values[entry]
         group, start = entries.group[entry], available[entries.origin[entry]]
         lasting = f32(sweeps.direction[group] * dephasing)
         common = phase - k_read * np.float64(x)
@@ -158,7 +165,7 @@ def _sum_pathways(
         for i in range(size):
             amplitude[i] = scale * m0[i] * start[i] * _exp(-stored * r1[i] - transverse * r2[i] - lasting * r2_prime[i])
         for i in range(size):
-            turns[i] = offset + receive[i] - dephasing * b0[i] - k_phase * y[i]
+            turns[i] = offset + receive[i] - dephasing * b0[i] - k_phase * y[i] + twist * twists[i]
         for pulse in range(entries.factors.shape[1]):
             if entries.factors[entry, pulse] != NOT_YET:
                 factor = factors[pulse, entries.factors[entry, pulse]]
@@ -261,7 +268,7 @@ def column_sums(
     z is the complex rate of change times half the readout's duration. Column c holds the spins from
     bounds[c] to bounds[c + 1]. The shape is (columns, offsets, terms, lines + groups).
     """
-    layers, pulses = rf.flips.shape
+    layers, _, pulses = rf.flips.shape
     sums = np.zeros((len(x), len(offsets), terms, sweeps.lines + len(sweeps.line)), np.complex64)
     block, flips = np.empty((B0_ACROSS, BLOCK), f32), np.empty((pulses, BLOCK), f32)
     factors, available = np.empty((pulses, NOT_YET, BLOCK), f32), np.empty((pulses + 1, BLOCK), f32)

@@ -41,6 +41,8 @@ class Pathways:
     dephasing_time: np.ndarray
     """Signed: negative until the pathway's spin echo."""
     k: np.ndarray
+    twist: np.ndarray
+    """The squares of the flip angles, summed with the sign of the states on both sides of each pulse."""
 
     def where(self, chosen: np.ndarray) -> "Pathways":
         return Pathways(**{name: values[chosen] for name, values in vars(self).items()})
@@ -87,4 +89,5 @@ def expand(protocol: Protocol, train: Train, encoding: Encoding) -> Pathways:
         stored_time=(started & (states == 0)) @ durations,
         dephasing_time=states @ durations,
         k=gathered[:, :2],
+        twist=(states + before) @ np.array([pulse.flip**2 for pulse in pulses]),
     )

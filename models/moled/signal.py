@@ -14,6 +14,8 @@ from models.moled.protocol import Protocol, Train, UnsupportedSequenceError
 from models.moled.slice_profile import slice_layers
 
 MAX_TERMS = 36
+B1_VALUES = 17
+"""The slice profile is tabulated at this many."""
 NEGLIGIBLE = 1e-4
 """By default, pathways this much weaker than the strongest are dropped."""
 
@@ -67,14 +69,20 @@ def simulate(
     if not phantom.m0.any():
         return [np.zeros((train.lines, train.samples), np.complex64) for train in protocol.trains]
     spins = _list_spins(phantom, protocol.field_of_view)
-    layers = slice_layers(protocol, conditions.time_bandwidth, dephased=bool(np.any(phantom.b0_across)))
     times = [pulse.time for pulse in protocol.pulses]
     if conditions.repetition_time and conditions.repetition_time <= protocol.trains[-1].end - times[0]:
         raise UnsupportedSequenceError("the repetition time is shorter than the sequence")
     gaps = np.diff([*times, times[0] + (conditions.repetition_time or 1e3)])
+    b1 = np.linspace(spins.table[kernel.B1].min(), spins.table[kernel.B1].max() + 1e-5, B1_VALUES)
+    layers = slice_layers(protocol, conditions.time_bandwidth, bool(np.any(phantom.b0_across)), b1)
     rf = kernel.Excitation(
-        *(np.asarray(values, np.float32) for values in (layers.flips / (2 * np.pi), layers.positions)),
-        *(np.asarray(values, np.float32) for values in (layers.weights, gaps)),
+        flips=(layers.flips / (2 * np.pi)).astype(np.float32),
+        b1_first=float(b1[0]),
+        b1_step=float(b1[1] - b1[0]),
+        layer_twists=(layers.twists / (2 * np.pi)).astype(np.float32),
+        layer_positions=layers.positions.astype(np.float32),
+        layer_weights=layers.weights.astype(np.float32),
+        gaps=gaps.astype(np.float32),
         steady=conditions.repetition_time is not None,
     )
     encoding = Encoding(protocol, conditions.motion)
@@ -105,8 +113,7 @@ def _list_spins(phantom: Phantom, field_of_view: tuple[float, float]) -> _Spins:
 def _significant(paths: Pathways, within: np.ndarray, spins: _Spins, flips: np.ndarray) -> Pathways:
     low, high = (paths.k + extreme(within[..., :2], axis=(0, 1)) for extreme in (np.min, np.max))
     resolved = ((low < spins.nyquist) & (high > -spins.nyquist)).all(1)
-    b1 = np.linspace(spins.table[kernel.B1].min(), spins.table[kernel.B1].max(), 4)
-    peaks = paths.peak_amplitude(np.multiply.outer(b1, flips).reshape(-1, flips.shape[1]))
+    peaks = paths.peak_amplitude(flips[:, ::4].reshape(-1, flips.shape[-1]))
     return paths.where(resolved & (peaks > NEGLIGIBLE * peaks.max(initial=0)))
 
 
@@ -134,6 +141,7 @@ def _schedule(train: Train, paths: Pathways, kinked: bool) -> tuple[kernel.Entri
         joining.dephasing_time + since,
         joining.k[:, 0],
         joining.k[:, 1] + line[group] * train.blip,
+        joining.twist,
     ])  # fmt: skip
     entries = kernel.Entries(group, joining.origin, np.ascontiguousarray(joining.factors), values.astype(np.float32))
     spacing = float(train.line_time), float(half_readout), float(train.blip)

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
 
@@ -40,33 +41,36 @@ def _column(heading: str) -> str:
     return _SYNONYMS.get(plain, plain)
 
 
-def _rows(manifest: Location) -> list[tuple[int, dict[str, str]]]:
-    """The rows under the header, which is the first line with a subject column and a scan column."""
+def _table(manifest: Location) -> tuple[list[list[str]], int]:
+    """All rows, and the index of the header: the first row with a subject column and a scan column."""
     text = read_text(manifest)
     for delimiter in "\t,;|":
         try:
             rows = split_rows(text, delimiter)
         except csv.Error as error:
             raise InputError(f"{manifest}: not a table ({error})") from None
-        for start, headings in enumerate(rows[:20], 1):
-            columns = [_column(heading) for heading in headings]
-            if "subject" in columns and SCAN_COLUMNS.keys() & columns:
-                break
-        else:
-            continue
-        for heading, column in zip(headings, columns, strict=True):
-            if column in _KNOWN and columns.count(column) > 1:
-                raise InputError(f"{manifest}: the column {heading!r} is given twice")
-            near = get_close_matches(column, set(_KNOWN) - set(columns), n=1, cutoff=0.85)
-            if column not in _KNOWN and near:
-                raise InputError(f"{manifest}: unknown column {heading!r}; did you mean {near[0]!r}?")
-        body = [(line, row) for line, row in enumerate(rows[start:], start + 1) if [*map(_column, row)] != columns]
-        for line, row in body:
-            if any(row[len(columns) :]):
-                raise InputError(f"{manifest}, row {line}: more cells than columns; quote any that holds {delimiter!r}")
-        cells = [(line, zip(columns, row, strict=False)) for line, row in body if row and not row[0].startswith("#")]
-        return [(line, {name: cell for name, cell in row if cell.lower() not in _EMPTY}) for line, row in cells]
+        for index, row in enumerate(rows[:20]):
+            if "subject" in (columns := set(map(_column, row))) and columns & SCAN_COLUMNS.keys():
+                return rows, index
     raise InputError(f"{manifest}: no header with a 'subject' column and one of {', '.join(SCAN_COLUMNS)}")
+
+
+def _rows(manifest: Location) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's number, and its filled cells by column."""
+    rows, header = _table(manifest)
+    columns = [_column(heading) for heading in rows[header]]
+    for heading, column in zip(rows[header], columns, strict=True):
+        if column in _KNOWN and columns.count(column) > 1:
+            raise InputError(f"{manifest}: the column {heading!r} is given twice")
+        near = get_close_matches(column, set(_KNOWN) - set(columns), n=1, cutoff=0.85)
+        if column not in _KNOWN and near:
+            raise InputError(f"{manifest}: unknown column {heading!r}; did you mean {near[0]!r}?")
+    for line, row in enumerate(rows[header + 1 :], header + 2):
+        if not row or row[0].startswith("#") or row == rows[header]:
+            continue
+        if any(row[len(columns) :]):
+            raise InputError(f"{manifest}, row {line}: more cells than columns; quote any that holds the separator")
+        yield line, {name: cell for name, cell in zip(columns, row, strict=False) if cell.lower() not in _EMPTY}
 
 
 def _label(text: str, prefix: str) -> str:
@@ -92,7 +96,9 @@ def manifest_exams(manifest: Location) -> list[Exam]:
             continue
         exam = Exam(_label(row.get("subject", ""), "sub"), _label(row.get("session", ""), "ses"))
         if not exam.subject:
-            raise InputError(f"{manifest}, row {line}: the subject is missing, or has no Latin letter or digit")
+            problem = f"{manifest}, row {line}: the subject is missing, or has no Latin letter or digit"
+            exams[problem] = Exam(f"row{line}", problem=problem)
+            continue
         if exam.name in exams:
             exams[exam.name].problem = f"{manifest}: rows {first_rows[exam.name]} and {line} are both {exam.name}"
             continue

@@ -71,6 +71,11 @@ class Cohort:
     root: Location
     exams: list[Exam]
 
+    def require_apart(self, *destinations: Location) -> None:
+        for destination in destinations:
+            if destination == self.root or destination.url.startswith(f"{self.root.url}/sub-"):
+                raise InputError(f"{destination} is part of the cohort, and inputs are never written to")
+
 
 def files_of(*scans: Scan | None) -> dict[Location, str]:
     return {location: identity for scan in scans if scan for location, identity in scan.files.items()}

@@ -38,8 +38,9 @@ def _as_scanned(rng: np.random.Generator, signal: np.ndarray) -> np.ndarray:
 
 
 def weighted_images(rng: np.random.Generator, head: Head) -> tuple[np.ndarray, np.ndarray]:
-    """Spin echoes at TR/TE of 500/10 and 5000/95 ms."""
-    t1w, t2w = (head.m0 * (1 - np.exp(-tr / head.t1)) * np.exp(-te / head.t2) for tr, te in ((0.5, 0.01), (5, 0.095)))
+    """An inversion recovery at TR/TI of 2500/1300 ms, and a spin echo at TR/TE of 5000/95 ms."""
+    t1w = head.m0 * np.abs(1 - 2 * np.exp(-1.3 / head.t1) + np.exp(-2.5 / head.t1))
+    t2w = head.m0 * (1 - np.exp(-5 / head.t1)) * np.exp(-0.095 / head.t2)
     return _as_scanned(rng, t1w), _as_scanned(rng, t2w)
 
 

@@ -67,6 +67,6 @@ def present(out: Location, cohort: Location, label: str, protocol: Protocol) -> 
     (out / "demo.png").write(_picture([[*first], second]))
     table = [
         f"T2w from 1/8 of k-space, PSNR in the brain:  {decibels[1]:5.1f} dB   zero-filling {decibels[0]:.1f} dB",
-        f"T2* from one MOLED shot, median error:       {errors[1]:6.1%}     fit to the separated echoes {errors[0]:.1%}",
+        f"T2* from one MOLED shot, median error:       {errors[1]:6.1%}     fit to separated echoes {errors[0]:.1%}",
     ]
     return table, decibels[1] > decibels[0] and errors[1] < errors[0]

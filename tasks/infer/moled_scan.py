@@ -87,7 +87,8 @@ def require_protocol(parts: dict[str, Scan], protocol: Protocol, vouched: bool) 
                 given = np.empty(0)
             if not (_close(given, np.sort(expected)) or _close(given, first_train)):
                 raise InputError(
-                    f"{scan.location}: its MOLEDEchoTimes are {times}, and the model is for {expected.round(4).tolist()} s"
+                    f"{scan.location}: its MOLEDEchoTimes are {times}, "
+                    f"and the model is for {expected.round(4).tolist()} s"
                 )
     if not stated:
         raise InputError(f"{scan.location}: its sidecar has neither MOLEDProtocol nor MOLEDEchoTimes; give --protocol")

@@ -69,7 +69,9 @@ def _gain(
         figures[f"{name}_bias_spread"] = float(gain[mask].std())
     if settings.normalise:
         corrected = volume.voxels[mask] / gain[mask]
-        gain *= corrected.max() if settings.recipe == "paper" else np.percentile(corrected[corrected > 0], 99)
+        scale = corrected.max() if settings.recipe == "paper" else np.percentile(corrected[corrected > 0], 99)
+        figures[f"{name}_scale"] = float(scale)
+        gain *= scale
     return gain
 
 

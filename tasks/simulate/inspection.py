@@ -35,9 +35,10 @@ def describe(protocol: Protocol) -> list[str]:
     lines += ["", "Train  Pulse  Kind       Readout   Phase  TE (ms)  From spin echo (ms)  Amplitude"]
     for echo in sorted(echoes(protocol), key=lambda echo: (not echo.main, echo.train)):
         if echo.main or echo.amplitude > 0.005:
+            kind, (read, phase) = "main" if echo.main else "secondary", echo.position
             lines.append(
-                f"{echo.train + 1:5}  {echo.pulse + 1:5}  {'main' if echo.main else 'secondary':9}  {echo.position[0]:7.1f} "
-                f"{echo.position[1]:7.1f}  {echo.echo_time * 1e3:7.1f}  {echo.dephasing_time * 1e3:19.1f}  {echo.amplitude:9.3f}"
+                f"{echo.train + 1:5}  {echo.pulse + 1:5}  {kind:9}  {read:7.1f} {phase:7.1f}  "
+                f"{echo.echo_time * 1e3:7.1f}  {echo.dephasing_time * 1e3:19.1f}  {echo.amplitude:9.3f}"
             )
     return lines
 

@@ -1,5 +1,6 @@
 """A protocol as a physicist describes it, and the gradients that follow from that description."""
 
+from itertools import pairwise
 from math import radians
 from typing import Annotated
 
@@ -112,7 +113,7 @@ def build_protocol(described: ProtocolFile, default_name: str) -> Protocol:
         for side in (-1, 1):
             delay = min(CRUSHER_DELAY, room(inversion.time, side) / 2)
             gradients.append(lobe(inversion.time + side * delay, crusher, CRUSHER_SLICE_CYCLES / thickness))
-    for earlier, train in zip(trains, trains[1:], strict=False):
+    for earlier, train in pairwise(trains):
         rewind = -_first_sample(earlier) - earlier.trajectory()[-1, -1]
         gradients.append(lobe(earlier.end + room(earlier.end, 1) / 4, rewind))
         gradients.append(lobe(train.start - room(train.start, -1) / 4, _first_sample(train)))

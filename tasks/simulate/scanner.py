@@ -122,8 +122,8 @@ def add_ghost(kspace: np.ndarray, train: Train, shift: float, acceleration: int)
 def _through_slice_rate(protocol: Protocol, conditions: Conditions, across: np.ndarray | float) -> np.ndarray:
     """The decay rate that dephasing across the slice adds between the first and the last main echo."""
     times = [abs(echo.dephasing_time) for echo in main_echoes(protocol)]
-    layers = slice_layers(protocol, conditions.time_bandwidth, dephased=True)
-    variance = np.average(layers.positions**2, weights=np.abs(np.sin(layers.flips[:, 0])))
+    layers = slice_layers(protocol, conditions.time_bandwidth, dephased=True, b1=np.ones(1))
+    variance = np.average(layers.positions**2, weights=np.abs(np.sin(layers.flips[:, 0, 0])))
     return float(2 * np.pi**2 * variance * (min(times) + max(times))) * np.square(across)
 
 

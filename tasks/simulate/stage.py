@@ -9,9 +9,8 @@ from infra.records import Record, digest, read_records
 from infra.storage import Location
 from models.moled.echoes import main_echoes, stays_distorted
 from models.moled.protocol import Protocol
-from tasks.cohort.discovery import discover
 from tasks.cohort.pairing import template_scans
-from tasks.cohort.scans import files_of
+from tasks.cohort.scans import Cohort, files_of
 from tasks.runner import Item, Run, Stage
 from tasks.simulate.dataset import FORMAT, MANIFEST, SHARD, STORE
 from tasks.simulate.protocol_files import load_protocol
@@ -25,13 +24,13 @@ VALIDATION_SHARE = 0.1
 _DRAWN = {"lesion_share", "vary_contrast", "seed", "nonidealities"}
 
 
-def _template_items(run: Run, settings: SimulateSettings) -> list[Item[Source]]:
-    if settings.templates is None:
+def _template_items(run: Run, settings: SimulateSettings, cohort: Cohort | None) -> list[Item[Source]]:
+    if cohort is None:
         seeds = [settings.seed * 1000 + number for number in range(settings.heads)]
         return [Item(f"head-{n:03}", Source("built-in", seed=s), digest(VERSION, s)) for n, s in enumerate(seeds)]
     times = settings.echo_times_ms and (settings.echo_times_ms[0] / 1e3, settings.echo_times_ms[1] / 1e3)
     items = []
-    for exam in discover(settings.templates, run.options.participant_label).exams:
+    for exam in cohort.exams:
         with run.examining("templates", exam):
             route, scans = template_scans(exam)
             inputs = files_of(*scans)
@@ -42,9 +41,9 @@ def _template_items(run: Run, settings: SimulateSettings) -> list[Item[Source]]:
     return items
 
 
-def _templates(run: Run, settings: SimulateSettings, root: Location) -> tuple[Template, ...]:
+def _templates(run: Run, settings: SimulateSettings, cohort: Cohort | None, root: Location) -> tuple[Template, ...]:
     """Whole subjects are held out for validation, wherever there are at least two."""
-    items = _template_items(run, settings)
+    items = _template_items(run, settings, cohort)
     stage = Stage("templates", WriteTemplate(root), "ray", root, run.records_for("templates", root))
     records = run.execute(stage, items)
     owners = {item.name: item.subject or item.name for item in items if item.name in records}
@@ -115,11 +114,11 @@ def _require_trainable(protocol: Protocol, settings: SimulateSettings) -> None:
         raise InputError("repetition_s is shorter than the sequence")
 
 
-def simulate(run: Run, settings: SimulateSettings, root: Location) -> bool:
+def simulate(run: Run, settings: SimulateSettings, cohort: Cohort | None, root: Location) -> bool:
     """Returns whether the set is complete."""
     protocol = load_protocol(settings.protocol)
     _require_trainable(protocol, settings)
-    if not (templates := _templates(run, settings, root)):
+    if not (templates := _templates(run, settings, cohort, root)):
         return False
     generator = Generator(root, protocol, settings, templates)
     drawn = settings.model_dump(mode="json", include=_DRAWN)

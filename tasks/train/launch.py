@@ -9,7 +9,7 @@ from typing import Any
 import ray.train
 import ray.train.torch
 
-from infra.environment import variables
+from infra.environment import own_signals, variables
 from infra.errors import InputError, StorageError, reason
 from infra.ray_cluster import cluster_size, node_cpus, rounded_share
 from infra.storage import Location
@@ -46,7 +46,12 @@ def launch(name: str, task: Task, card: dict[str, Any], out: Location, scratch: 
     job = Job(task, card, out, scratch, max(1, int(scaling.resources_per_worker["CPU"])))
     (scratch / "error.json").delete()
     finished = threading.Event()
-    with progress_bar(name, 1, counted=False) as show, tempfile.TemporaryDirectory() as state, variables(_PROMPT):
+    with (
+        progress_bar(name, 1, counted=False) as show,
+        own_signals(),
+        tempfile.TemporaryDirectory() as state,
+        variables(_PROMPT),
+    ):
 
         def follow() -> None:
             while not finished.wait(2):
@@ -63,6 +68,8 @@ def launch(name: str, task: Task, card: dict[str, Any], out: Location, scratch: 
         )
         try:
             trainer.fit()
+        except SystemExit:  # Ray Train answers Ctrl-C by exiting with success.
+            raise KeyboardInterrupt from None
         except ray.train.TrainingFailedError:
             error = scratch / "error.json"
             cause = error.read_json() if error.identity() else "its workers kept dying, perhaps out of memory"

@@ -1,0 +1,64 @@
+"""Small synthetic cohorts."""
+
+import gzip
+from functools import cache
+
+import nibabel as nib
+import numpy as np
+
+from flows.config import RunConfig
+from flows.pipeline import run_pipeline
+from models.kspace import central_lines, low_pass
+from tasks.demo.cohort import weighted_images
+from tasks.simulate.anatomy import make_head
+
+SHAPE = (80, 96, 40)
+AFFINE = np.array([[2.2, 0, 0, -88], [0, 2.2, 0, -122], [0, 0, 3.5, -56], [0, 0, 0, 1]])
+QUICK = {"brain_extraction": False}
+
+
+@cache
+def head(seed):
+    return make_head(seed, SHAPE, AFFINE)
+
+
+@cache
+def images(seed):
+    return tuple(each.astype(np.float32) for each in weighted_images(np.random.default_rng(seed), head(seed)))
+
+
+def fast_image(seed, ratio=8):
+    return np.abs(low_pass(images(seed)[1].swapaxes(1, 2), central_lines(SHAPE[1], ratio))).swapaxes(1, 2)
+
+
+def save(location, image, affine=AFFINE):
+    content = (nib.Nifti1Image(image, affine) if isinstance(image, np.ndarray) else image).to_bytes()
+    location.write(gzip.compress(content, 1) if location.name.endswith(".gz") else content)
+
+
+def load(location):
+    return nib.Nifti1Image.from_bytes(gzip.decompress(location.read()))
+
+
+def anat(root, label, ending):
+    return root / f"sub-{label}/anat/sub-{label}_{ending}"
+
+
+def add_subject(root, label, seed, fast=False):
+    save(anat(root, label, "T1w.nii.gz"), images(seed)[0])
+    save(
+        anat(root, label, "acq-fast_T2w.nii.gz" if fast else "T2w.nii.gz"),
+        fast_image(seed) if fast else images(seed)[1],
+    )
+
+
+def run(out, **sections):
+    return run_pipeline(RunConfig.model_validate({"out": str(out), **sections}))
+
+
+def outcomes(rows, stage):
+    return {row.item: row.status for row in rows if row.stage == stage}
+
+
+def reasons(rows):
+    return {row.subject: row.reason for row in rows if row.status == "failed"}

@@ -1,0 +1,149 @@
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from flows.config import read_config
+from infra.storage import locate
+from models.metrics import psnr
+from tasks.demo.cohort import moled_exam
+from tasks.settings import RunOptions
+from tasks.simulate.dataset import open_dataset
+from tasks.simulate.protocol_files import load_protocol
+from tasks.status import read_status
+from tests.cohorts import QUICK, add_subject, anat, fast_image, head, images, load, outcomes, run, save
+from tests.conftest import WEED, free_port
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def users_folder(tmp_path):
+    for name in ("models", "tasks", "flows", "infra"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the user\\'s own module was imported')")
+    return tmp_path
+
+
+def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_folder, no_cluster):
+    add_subject(bucket / "train", "1", 1)
+    add_subject(bucket / "test", "2", 2, fast=True)
+    scans, _, affine = moled_exam(2, load_protocol("se-moled"), 1)
+    save(anat(bucket / "test", "2", "acq-moled_T2w.nii.gz"), scans, affine)
+    simulate = {"protocol": "se-moled", "samples": 54, "heads": 2}
+    config = {
+        "out": (bucket / "out").url,
+        "work": (bucket / "work").url,
+        "workers": 2,
+        "cohort": (bucket / "train").url,
+        "preprocess": QUICK,
+        "simulate": simulate,
+        "train": {"recon": {"steps": 60}, "mapping": {"steps": 10, "batch": 2}},
+        "infer": {"cohort": (bucket / "test").url, "protocol": "se-moled"},
+    }
+    (users_folder / "run.yaml").write_text(json.dumps(config))
+    done = quickmri("run", "run.yaml", cwd=users_folder)
+    assert done.returncode == 0, done.stderr
+    result, truth = load(anat(bucket / "out", "2", "acq-fast_desc-recon_T2w.nii.gz")).get_fdata(), images(2)[1]
+    assert psnr(result, truth, head(2).brain) > psnr(fast_image(2), truth, head(2).brain) + 0.5
+    assert (
+        0.03
+        < load(anat(bucket / "out", "2", "acq-moled_desc-recon_T2map.nii.gz")).get_fdata()[40:88, 40:88].mean()
+        < 0.3
+    )
+    assert (bucket / "out/recon/model/bundle.json").read_json()["training"]["workers"] == 2
+
+    # Sample i is the same from one process as from two actors.
+    run(users_folder / "alone", simulate=simulate | {"samples": 3})
+    alone, shared = (
+        open_dataset(root / "simulated").arrays.read("kspace", slice(3))
+        for root in (locate(users_folder / "alone"), bucket / "out")
+    )
+    assert np.abs(alone - shared).max() < 1e-5 * np.abs(alone).max()
+
+    before = (bucket / "work").files()
+    assert quickmri("run", "run.yaml", cwd=users_folder).returncode == 0
+    assert {row.status for row in read_status(bucket / "out")} == {"reused"} and (bucket / "work").files() == before
+
+
+def test_deployments_and_commands_show_as_flow_runs_on_a_prefect_server(quickmri, users_folder):
+    port, prefect = free_port(), Path(sys.executable).with_name("prefect")
+    variables = {"PREFECT_HOME": str(users_folder / "home"), "PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
+    environment = os.environ | variables | {"QUICKMRI_CONFIG": "/nightly.yaml", "PREFECT_SERVER_UI_ENABLED": "false"}
+
+    def listed(kind):
+        request = urllib.request.Request(
+            f"{variables['PREFECT_API_URL']}/{kind}/filter", b"{}", {"Content-Type": "application/json"}
+        )
+        return json.load(urllib.request.urlopen(request))
+
+    start = [prefect, "server", "start", "--host", "127.0.0.1", "--port", str(port), "--no-services"]
+    server = subprocess.Popen(start, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        for _ in range(240):
+            try:
+                listed("flows")
+                break
+            except OSError:
+                time.sleep(0.5)
+        add_subject(cohort := locate(users_folder / "in"), "1", 1)
+        save(anat(cohort, "2", "T1w.nii.gz"), images(1)[0])
+        done = quickmri("preprocess", "in", "out", "--no-brain-extraction", cwd=users_folder, **variables)
+        assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+        assert outcomes(read_status(locate(users_folder / "out")), "export") == {"sub-1": "done"}
+        assert [each["state_type"] for each in listed("flow_runs")] == ["FAILED"]
+        assert "sub-2 has no T2w" in listed("artifacts")[0]["data"]
+
+        for command in ("work-pool create quickmri --type process", "deploy --prefect-file deploy.yaml --all"):
+            subprocess.run([prefect, "--no-prompt", *command.split()], env=environment, cwd=REPOSITORY, check=True)
+        deployments = {each["name"]: each for each in listed("deployments")}
+        assert deployments.keys() == {"nightly", "preprocess", "simulate", "train-recon", "train-mapping", "infer"}
+        assert deployments["nightly"]["parameters"] == {"config": "/nightly.yaml"}
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("preprocess nowhere out", "no such cohort"),
+        ("preprocess nowhere out --recipie paper", "--recipe"),
+        ("simulate out --protocol se-mold --samples 1", "se-moled"),
+        ("simulate out --protocol se-moled --samples 1 --nonidealities.b1 1.3 0.7", "rising range"),
+        ("train recon out --cohort a --steps 1 --minutes 1", "not both"),
+        ("run typo.yaml", "did you mean 'samples'"),
+        ("status out", "nothing has run"),
+        ("preprocess s3://not-there/a out", "no such bucket"),
+    ],
+)
+def test_bad_usage_gets_one_short_line_and_writes_nothing(quickmri, s3_server, tmp_path, command, cause):
+    (tmp_path / "typo.yaml").write_text("out: out\nsimulate: {protocol: se-moled, sampels: 5}")
+    done = quickmri(*command.split(), cwd=tmp_path)
+    assert done.returncode == 2 and cause in done.stderr and len(done.stderr.splitlines()) == 1, done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.skipif(not WEED, reason="moto accepts any key; install SeaweedFS")
+@pytest.mark.parametrize(
+    ("name", "cause"), [("AWS_SECRET_ACCESS_KEY", "secret key"), ("AWS_ACCESS_KEY_ID", "access key")]
+)
+def test_a_wrong_key_is_named_and_not_shown(quickmri, bucket, name, cause):
+    done = quickmri("check", bucket, **{name: "hunter2"})
+    assert done.returncode == 2 and cause in done.stderr and "hunter2" not in done.stderr
+
+
+def test_the_example_configuration_is_valid_from_any_folder():
+    config = read_config(str(REPOSITORY / "examples/study.yaml"), RunOptions(workers=3))
+    assert (config.out, config.workers) == (str(REPOSITORY / "examples/results"), 3)
+    assert load_protocol(config.simulate.protocol).name == "my-moled"
+
+
+def test_a_protocol_is_printed_and_plotted(quickmri, tmp_path):
+    done = quickmri("protocol", "se-moled", "--plot", tmp_path / "p.png")
+    assert "111.0" in done.stdout and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
