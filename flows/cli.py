@@ -260,6 +260,7 @@ def _message(error: Exception) -> str:
 
 def main() -> None:
     set_defaults()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     try:
         command, arguments, _ = app.parse_args(print_error=False, exit_on_error=False)

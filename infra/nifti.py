@@ -88,7 +88,9 @@ def read_image(location: Location) -> tuple[np.ndarray, Header]:
     with _opened(location, location.read()) as stream:
         header, raw = _parse(location, stream)
         voxels = raw.data_from_fileobj(stream)
-        stream.read(1)  # Reaching the end makes gzip verify its checksum.
+        # gzip verifies its checksum only at the end, and damage can make the stream longer.
+        if len(stream.read(MAX_HEADER_BYTES)) == MAX_HEADER_BYTES:
+            raise InputError(f"{location}: the file holds far more than its header describes")
     voxels = np.array(voxels, np.complex64 if header.is_complex else np.float32).reshape(header.shape)
     return np.nan_to_num(voxels, copy=False, posinf=0, neginf=0), header
 

@@ -139,7 +139,7 @@ class DiskLocation(Location):
         return f"{status.st_size}-{status.st_mtime_ns}"
 
     def files(self, enter: Callable[[str], bool] = lambda _: True) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for folder, folders, names in os.walk(self.url, followlinks=True):
             prefix = f"{folder}/"[len(self.url) :].lstrip("/")
             folders[:] = [name for name in folders if enter(prefix + name)]

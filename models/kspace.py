@@ -20,11 +20,11 @@ def fit_matrix(kspace: np.ndarray, matrix: tuple[int, int]) -> np.ndarray:
     """Zero-pad or crop the last two axes about their centres. Simulated and real scans both pass here."""
     fitted = np.zeros((*kspace.shape[:-2], *matrix), kspace.dtype)
     common = np.minimum(kspace.shape[-2:], matrix)
-
-    def centre(shape: tuple[int, ...]) -> tuple[slice, ...]:
-        return tuple(slice(n // 2 - c // 2, n // 2 - c // 2 + c) for n, c in zip(shape, common, strict=True))
-
-    fitted[..., *centre(matrix)] = kspace[..., *centre(kspace.shape[-2:])]
+    source, target = (
+        [slice(n // 2 - c // 2, n // 2 - c // 2 + c) for n, c in zip(shape, common, strict=True)]
+        for shape in (kspace.shape[-2:], matrix)
+    )
+    fitted[..., target[0], target[1]] = kspace[..., source[0], source[1]]
     return fitted
 
 

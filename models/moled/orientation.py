@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 import torch
+from scipy import ndimage
 
 from models.kspace import fit_matrix, to_kspace
 from models.moled.echoes import main_echoes
@@ -46,6 +47,8 @@ class _Found:
     peaks: np.ndarray
     energies: np.ndarray
     """Each echo's share of all the energy."""
+    distinct: bool
+    """Whether each is a peak of its own, and not the slope of something beside it."""
 
     @property
     def score(self) -> float:
@@ -56,8 +59,13 @@ def _find(power: np.ndarray, protocol: Protocol) -> _Found:
     positions, heights = (each[0].numpy() for each in locate_echoes(torch.from_numpy(power)[None], protocol))
     read, phase = np.ix_(*(np.arange(size) - size // 2 for size in protocol.matrix))
     windows = [np.hypot(read - x, phase - y) <= 1.1 * WINDOW * echo_distance(protocol) for x, y in positions]
-    energies = [power[echo.train][window].sum() for echo, window in zip(main_echoes(protocol), windows, strict=True)]
-    return _Found(positions, heights / max(np.median(power), 1e-12 * power.max()), np.array(energies) / power.sum())
+    placed = list(zip((echo.train for echo in main_echoes(protocol)), windows, strict=True))
+    energies = np.array([power[train][window].sum() for train, window in placed]) / power.sum()
+    smooth = ndimage.gaussian_filter(power, (0, 1.2, 1.2))
+    distinct = all(
+        smooth[train][window].max() < 2 * height for (train, window), height in zip(placed, heights, strict=True)
+    )
+    return _Found(positions, heights / max(np.median(power), 1e-12 * power.max()), energies, distinct)
 
 
 def oriented_kspace(images: np.ndarray, orientation: Orientation, protocol: Protocol) -> np.ndarray:
@@ -72,14 +80,13 @@ def check_echoes(images: np.ndarray, protocol: Protocol) -> tuple[Orientation, n
         power = np.square(np.abs(oriented_kspace(images, Orientation(*flags), protocol))).sum(0)
         found[Orientation(*flags)] = _find(power, protocol)
     best = max(found, key=lambda orientation: found[orientation].score)
-    if found[best].energies.sum() < MIN_SHARE_IN_ECHOES or found[best].peaks.min() < MIN_PEAK:
+    seen = found[best]
+    if not seen.distinct or seen.energies.sum() < MIN_SHARE_IN_ECHOES or seen.peaks.min() < MIN_PEAK:
         raise EchoCheckError(
-            f"its k-space does not show the {len(found[best].peaks)} echoes of {protocol.name}: "
-            f"{found[best].energies.sum():.0%} of its energy lies at their places, and the weakest "
-            f"is {found[best].peaks.min():.0f} times the background"
+            f"its k-space does not show the {len(seen.peaks)} echoes of {protocol.name} as separate peaks above the noise"
         )
     twin = replace(best, conjugated=not best.conjugated)
-    if found[twin].score > 0.3 * found[best].score:
+    if found[twin].score > 0.3 * seen.score:
         # The pattern is nearly point-symmetric, so only the order of the energies shows a conjugation.
         last = sum(echo.train == 0 for echo in main_echoes(protocol)) - 1
         decays = {each: np.sqrt(found[each].energies[0] / found[each].energies[last]) for each in (best, twin)}

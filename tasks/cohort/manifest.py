@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
@@ -74,7 +75,9 @@ def _rows(manifest: Location) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _label(text: str, prefix: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]", "", re.sub(rf"(?i)^{prefix}-|(?<=\d)\.0$", "", text))
+    """Empty for a spreadsheet's error value, such as #REF!."""
+    plain = re.sub(rf"(?i)^{prefix}-|(?<=\d)\.0$|^#.*[!?]$", "", unicodedata.normalize("NFKD", text))
+    return re.sub(r"[^A-Za-z0-9]", "", plain)
 
 
 def _scan(manifest: Location, exam: Exam, column: str, cell: str) -> Scan:
@@ -95,8 +98,8 @@ def manifest_exams(manifest: Location) -> list[Exam]:
         if not files and "subject" not in row:
             continue
         exam = Exam(_label(row.get("subject", ""), "sub"), _label(row.get("session", ""), "ses"))
-        if not exam.subject:
-            problem = f"{manifest}, row {line}: the subject is missing, or has no Latin letter or digit"
+        if not exam.subject or ("session" in row and not exam.session):
+            problem = f"{manifest}, row {line}: subject and session need a label of Latin letters or digits"
             exams[problem] = Exam(f"row{line}", problem=problem)
             continue
         if exam.name in exams:

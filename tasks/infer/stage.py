@@ -65,7 +65,7 @@ def infer(run: Run, cohort: Cohort, bundle: Bundle, settings: InferSettings, out
             f"{out} holds {' and '.join(foreign)} results of another model; give --overwrite, or another OUT"
         )
 
-    items: list[Any]
+    items: list[Item[Any]]
     process: Reconstruct | Map
     if bundle.task == "recon":
         items, process = _recon_items(run, cohort, bundle, settings), Reconstruct(bundle, derivatives)

@@ -22,7 +22,7 @@ from tasks.preprocess.registration import register
 from tasks.preprocess.sampling import Acquired, read_t2
 from tasks.preprocess.settings import PreprocessSettings
 
-MIN_AGREEMENT = 0.06
+MIN_AGREEMENT = 0.05
 MIN_MASK_VOXELS = 500
 THIN_SLICES = 2.0
 """Slices up to this many voxels thick resemble their neighbours enough to be denoised with them."""
@@ -76,7 +76,7 @@ def _gain(
 
 
 def _t1_on_t2_grid(
-    pair: Pair, t2: Volume, settings: PreprocessSettings, figures: dict[str, Any]
+    pair: Pair, t2: Volume, lines: int, settings: PreprocessSettings, figures: dict[str, Any]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The denoised T1w and the brain mask."""
     t1 = read_slices(pair.t1.location) if pair.t1 else None
@@ -92,7 +92,7 @@ def _t1_on_t2_grid(
         t1 = _denoised(t1, figures, "T1w")
     t1_to_t2 = np.eye(4)
     if settings.registration:
-        alignment = register(t1, t2, on_t1)
+        alignment = register(t1, t2, on_t1, lines)
         if alignment.agreement < MIN_AGREEMENT:
             raise InputError(
                 f"registration failed: {pair.t1.location} does not match {pair.t2.location.name} "
@@ -116,7 +116,7 @@ def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
     lines = acquired.lines or central_lines(t2.voxels.shape[2], settings.ratio)
     # A fast scan is never denoised: that would change the measured band, which the result has to keep.
     guide = t2 if pair.is_fast or paper else t2.holding(np.abs(low_pass(t2.voxels, lines)))
-    t1, mask = _t1_on_t2_grid(pair, guide, settings, figures)
+    t1, mask = _t1_on_t2_grid(pair, guide, lines, settings, figures)
     figures["brain_litres"] = int(mask.sum()) * t2.voxel_litres
     if settings.denoise and not pair.is_fast:
         t2 = _denoised(t2, figures, "T2w")

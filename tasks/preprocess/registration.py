@@ -1,6 +1,5 @@
 """Rigid registration by Mattes mutual information. Fixed seeds and one thread make it repeatable."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +7,9 @@ import SimpleITK as sitk
 from nibabel.affines import apply_affine
 from scipy import ndimage
 
+from models.kspace import low_pass
 from tasks.cohort.volumes import Volume, foreground
-from tasks.preprocess.itk import binned, to_itk
+from tasks.preprocess.itk import binned, linear_resample, to_itk
 
 # Voxel size in millimetres, samples, and the optimiser's first and last step in millimetres.
 LEVELS = ((6, 3000, 4.0, 0.2), (3, 10_000, 1.0, 0.05), (1, 40_000, 0.4, 0.02))
@@ -77,33 +77,30 @@ def _refine(
 
 def _correlation_ratio(first: np.ndarray, second: np.ndarray) -> float:
     """The share of the second's variance that a function of the first explains."""
-    shared = np.isfinite(first + second)
-    if shared.mean() < 0.1 or not second[shared].var():
+    if len(second) < 100 or not second.var():
         return 0.0
-    ordered = second[shared][first[shared].argsort()]
-    return float(np.var([part.mean() for part in np.array_split(ordered, 16)]) / ordered.var())
+    return float(np.var([part.mean() for part in np.array_split(second[first.argsort()], 16)]) / second.var())
 
 
-def _detail(volume: Volume) -> Callable[[np.ndarray], np.ndarray]:
-    coarse = binned(volume, 2)
-    sharp, blurred = (ndimage.gaussian_filter(coarse.voxels, mm / coarse.spacing) for mm in (1.5, 5))
-    to_index = np.linalg.inv(coarse.affine)
-    return lambda world: ndimage.map_coordinates(sharp - blurred, apply_affine(to_index, world).T, order=1, cval=np.nan)
+def agreement(t1: Volume, t2: Volume, region: Volume, lines: int) -> float:
+    """How much better the fine structure of two aligned images matches than it does 5 mm along the readout.
 
-
-def agreement(t1: Volume, t2: Volume, points: np.ndarray, t1_to_t2: np.ndarray) -> float:
-    """How much better the images' fine structure matches here than 5 mm away within the slice.
-
-    Two heads share their coarse structure wherever they overlap, but only one head has this peak.
+    Two heads share their coarse structure wherever they overlap, but only one head has this peak. Both images
+    are first cut to the fast scan's lines, so that they are equally blurred.
     """
-    first, second = _detail(t1)(points), _detail(t2)
-    moved = apply_affine(t1_to_t2, points)
-    shifts = [sign * 5 * t2.affine[:3, axis] / t2.spacing[axis] for axis in (1, 2) for sign in (-1, 1)]
-    aside = np.mean([_correlation_ratio(first, second(moved + shift)) for shift in shifts])
-    return _correlation_ratio(first, second(moved)) - float(aside)
+    grid = binned(t2, 1.5)
+    first, second = (
+        ndimage.gaussian_filter(sharp := low_pass(voxels, lines), 1 / grid.spacing)
+        - ndimage.gaussian_filter(sharp, 5 / grid.spacing)
+        for voxels in (linear_resample(binned(t1, 1.5), grid), grid.voxels)
+    )
+    inside = linear_resample(region, grid) > 0.5
+    step = max(1, round(5 / grid.spacing[1]))
+    ratios = [_correlation_ratio(first[inside][::3], np.roll(second, n * step, 1)[inside][::3]) for n in (-1, 0, 1)]
+    return ratios[1] - (ratios[0] + ratios[2]) / 2
 
 
-def register(t1: Volume, t2: Volume, mask: np.ndarray) -> Alignment:
+def register(t1: Volume, t2: Volume, mask: np.ndarray, lines: int) -> Alignment:
     """`mask`, on the T1w's grid, is the region that has to line up in the end."""
     region = binned(t1.holding(mask), 2)
     region = region.holding(region.voxels > 0.5)
@@ -117,4 +114,5 @@ def register(t1: Volume, t2: Volume, mask: np.ndarray) -> Alignment:
         _refine(transform, binned(t1, level[0]), binned(t2, level[0]), region, level)
     matrix, points = _matrix(transform), _points(region)
     moved = float(np.linalg.norm(apply_affine(matrix, points) - points, axis=1).mean())
-    return Alignment(matrix, moved, agreement(t1, t2, points, matrix))
+    t1, region = (Volume(each.voxels, matrix @ each.affine) for each in (t1, region))
+    return Alignment(matrix, moved, agreement(t1, t2, region, lines))

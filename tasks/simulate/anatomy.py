@@ -91,14 +91,14 @@ def make_head(seed: int, shape: tuple[int, int, int], affine: np.ndarray) -> Hea
 
     mirrored = np.stack([np.abs(world[0]), world[1], world[2]], -1)
     for centre, radii in _NUCLEI:
-        distance = np.linalg.norm((mirrored - np.float32(centre)) / np.float32(radii), axis=-1)
+        distance = np.linalg.norm((mirrored - np.array(centre, np.float32)) / np.array(radii, np.float32), axis=-1)
         overlay("nuclei", _step(4 * (1 - distance)) * rng.uniform(0.5, 1) * (1 - shares["fluid"]))
     overlay("lesion", _step(4 * (field(7)[head] - rng.uniform(2.1, 2.8))) * shares["white"])
     bone = rng.uniform(6, 8)
     for tissue, start in (("skull", 1.5), ("fat", bone), ("skin", bone + rng.uniform(3, 5))):
         overlay(tissue, _step(outside - start))
 
-    values = {name: np.float32(TISSUES[name] * np.exp(rng.normal(0, 0.05, 4))) for name in shares}
+    values = {name: (np.exp(rng.normal(0, 0.05, 4)) * TISSUES[name]).astype(np.float32) for name in shares}
     protons = {name: share * values[name][0] for name, share in shares.items()}
     m0 = np.sum(list(protons.values()), axis=0)
     times = [m0 / sum(protons[name] / values[name][column] for name in shares) for column in (1, 2, 3)]

@@ -46,7 +46,9 @@ def _parse(text: str) -> Any:
 
 
 def _moments(sequence: Any) -> Moments:
-    integrals = [axis.antiderivative() if axis is not None else np.zeros_like for axis in sequence.get_gradients()]
+    integrals: list[Any] = [
+        axis.antiderivative() if axis is not None else np.zeros_like for axis in sequence.get_gradients()
+    ]
     ends = [axis.x[[0, -1]] if hasattr(axis, "x") else (0, 0) for axis in integrals]
     return lambda times: np.stack([axis(np.clip(times, *end)) for axis, end in zip(integrals, ends, strict=True)], -1)
 

@@ -142,7 +142,7 @@ def _labels(
         rows = np.arange(len(b0))[:, None] * size
         parts = [((rows + (lower + n) % size).ravel(), 1 - np.abs(moved - lower - n)) for n in (0, 1)]
         spread = [sum(np.bincount(to, (each * share).ravel(), b0.size) for to, share in parts) for each in sums]
-        sums = np.reshape(spread, sums.shape)
+        sums = np.array(spread).reshape(sums.shape)
     for axis, size in enumerate(protocol.matrix, 1):
         factor = sums.shape[axis] // size
         window = np.convolve(np.ones(factor), [0.5, 0.5]) / factor  # Centred on a voxel, for an even factor.
@@ -166,7 +166,7 @@ def scan(rng: np.random.Generator, protocol: Protocol, tissue: Tissue, limits: N
     signals = simulate(_jittered(protocol, limits, draws), phantom, conditions)
 
     ghost = draws.uniform("ghost_samples", limits.ghost_samples, limits.ghost_share)
-    acceleration = int(draws.keep("ghost_acceleration", rng.integers(1, 3)))
+    acceleration = int(draws.keep("ghost_acceleration", int(rng.integers(1, 3))))
     trains = []
     for train, signal in zip(protocol.trains, signals, strict=True):
         kspace = train.in_k_order(signal)

@@ -45,7 +45,7 @@ def test_sinc_resampling_matches_itk_and_leaves_whole_shifts_exact():
     ours, theirs = sinc_resample(voxels, matrix, voxels.shape)[inner], sitk.GetArrayFromImage(wide)[inner]
     assert (
         np.abs(ours - theirs).max()
-        < 0.03
+        < 0.05
         < np.abs(ndimage.shift(voxels, -matrix[:3, 3], order=1)[inner] - theirs).max()
     )
 

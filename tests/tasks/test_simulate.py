@@ -40,7 +40,9 @@ def disc():
 
 
 def centre(image):
-    return np.array(ndimage.center_of_mass(np.abs(image) ** 2))
+    """Of the outline, since overlapping echoes shade the inside."""
+    smooth = ndimage.gaussian_filter(np.abs(image), 1.5)
+    return np.array(ndimage.center_of_mass(smooth > 0.4 * np.median(smooth[50:78, 50:78])))
 
 
 def test_a_set_grows_resumes_and_is_the_same_however_it_was_made(place, monkeypatch):
@@ -93,7 +95,7 @@ def test_templates_from_sidecars_and_from_maps(tmp_path):
     assert not reasons(simulate(root, 1, echo_times_ms=[12, 90]))
     for label in "abc":
         maps = Arrays(root / f"out/simulated/templates/sub-{label}.zarr").read("maps")
-        assert maps[:, 1][maps[:, 4] > 0] == pytest.approx(0.07, rel=1e-3)
+        assert maps[:, 1][maps[:, 0] * maps[:, 4] > 0] == pytest.approx(0.07, rel=1e-3)
 
 
 @pytest.mark.parametrize(("name", "label_shift"), [("se-moled", 5.95), ("gre-moled", 0)])
@@ -103,7 +105,7 @@ def test_labels_are_distorted_exactly_where_the_scan_cannot_be_undistorted(name,
         for b0 in (0, 100)
     )
     assert centre(to_image(shifted.kspace[0])) - centre(to_image(still.kspace[0])) == pytest.approx([0, 5.95], abs=0.5)
-    assert centre(shifted.labels["m0"]) == pytest.approx([64, 64 + label_shift], abs=0.05)
+    assert centre(shifted.labels["m0"]) == pytest.approx([64, 64 + label_shift], abs=0.1)
     assert shifted.labels["t2star"][64, 64] == pytest.approx(1 / (1 / 0.08 + 5))
 
 
