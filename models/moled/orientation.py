@@ -83,7 +83,7 @@ def check_echoes(images: np.ndarray, protocol: Protocol) -> tuple[Orientation, n
     seen = found[best]
     if not seen.distinct or seen.energies.sum() < MIN_SHARE_IN_ECHOES or seen.peaks.min() < MIN_PEAK:
         raise EchoCheckError(
-            f"its k-space does not show the {len(seen.peaks)} echoes of {protocol.name} as separate peaks above the noise"
+            f"its k-space does not show the {len(seen.peaks)} echoes of {protocol.name} as distinct peaks"
         )
     twin = replace(best, conjugated=not best.conjugated)
     if found[twin].score > 0.3 * seen.score:

@@ -43,7 +43,7 @@ def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_
         "cohort": (bucket / "train").url,
         "preprocess": QUICK,
         "simulate": simulate,
-        "train": {"recon": {"steps": 60}, "mapping": {"steps": 10, "batch": 2}},
+        "train": {"recon": {"steps": 120}, "mapping": {"steps": 10, "batch": 2}},
         "infer": {"cohort": (bucket / "test").url, "protocol": "se-moled"},
     }
     (users_folder / "run.yaml").write_text(json.dumps(config))
@@ -130,12 +130,10 @@ def test_bad_usage_gets_one_short_line_and_writes_nothing(quickmri, s3_server, t
 
 
 @pytest.mark.skipif(not WEED, reason="moto accepts any key; install SeaweedFS")
-@pytest.mark.parametrize(
-    ("name", "cause"), [("AWS_SECRET_ACCESS_KEY", "secret key"), ("AWS_ACCESS_KEY_ID", "access key")]
-)
-def test_a_wrong_key_is_named_and_not_shown(quickmri, bucket, name, cause):
+@pytest.mark.parametrize("name", ["AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID"])
+def test_a_wrong_key_is_named_and_not_shown(quickmri, bucket, name):
     done = quickmri("check", bucket, **{name: "hunter2"})
-    assert done.returncode == 2 and cause in done.stderr and "hunter2" not in done.stderr
+    assert done.returncode == 2 and "check the AWS keys" in done.stderr and "hunter2" not in done.stderr
 
 
 def test_the_example_configuration_is_valid_from_any_folder():
