@@ -94,6 +94,7 @@ class Run(ExitStack):
         self._noted: set[tuple[str, str, str]] = set()
         self._ray_started = False
         self._dask: Executor | None = None
+        self._dask_workers = 0
         self._dask_services = self.enter_context(ExitStack())
         self.callback(self._write_status)
 
@@ -144,8 +145,10 @@ class Run(ExitStack):
         if on_ray_cluster() and not options.dask_scheduler:
             self.start_ray()
             return DaskOnRayExecutor(options.workers or max(1, int(cluster_size()[0])))
-        if self._dask is None:
-            workers = min(items, options.workers or cores())
+        workers = min(items, options.workers or cores())
+        if self._dask is None or workers > self._dask_workers:
+            self._dask_services.close()
+            self._dask_workers = workers
             client = self._dask_services.enter_context(dask_client(options.dask_scheduler, workers))
             self._dask = DaskExecutor(client, 1, timeout)
         return self._dask
