@@ -18,6 +18,7 @@ deployments:
     entrypoint: flows.prefect_flows.run
     parameters:
       config: "{{ $QUICKMRI_CONFIG }}"
+      options: {settle_minutes: 10}
     schedules:
       - cron: "0 2 * * *"
     concurrency_limit:
@@ -38,4 +39,7 @@ deployments:
     work_pool: *pool
   - name: infer
     entrypoint: flows.prefect_flows.infer
+    work_pool: *pool
+  - name: evaluate
+    entrypoint: flows.prefect_flows.evaluate
     work_pool: *pool

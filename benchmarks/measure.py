@@ -6,12 +6,16 @@ import platform
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from infra.environment import set_defaults
+from tasks.status import exit_code, summary
 
 PEERS = os.getenv("QUICKMRI_PEERS", ".peers/bin/python")
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"), "1")
@@ -60,10 +64,35 @@ def quickmri(*arguments: object) -> Cost:
     return Cost(time.perf_counter() - start, sum(used.values()), peak * 1024 / 1e9)
 
 
+def stages(out: Path, **sections: Any) -> None:
+    """Run a configuration in this process, where only its results are of interest."""
+    from flows.config import RunConfig
+    from flows.pipeline import run_pipeline
+
+    set_defaults()
+    rows = run_pipeline(RunConfig.model_validate({"out": str(out), **sections}))
+    if exit_code(rows):
+        raise SystemExit("\n".join(summary(rows)))
+
+
+def main(*parts: Callable[[Path], dict[str, Any]]) -> None:
+    """The command line of a benchmark: OUT [PART ...]."""
+    named = {part.__name__: part for part in parts}
+    if len(sys.argv) < 2 or not named.keys() >= set(sys.argv[2:]):
+        raise SystemExit(f"usage: OUT [{' '.join(named)}]")
+    for name in sys.argv[2:] or named:
+        report({name: named[name](Path(sys.argv[1]).resolve() / name)})
+
+
 def report(figures: dict[str, Any]) -> None:
     def rounded(value: Any) -> Any:
         if isinstance(value, dict | Cost):
             return {key: rounded(each) for key, each in (value if isinstance(value, dict) else vars(value)).items()}
+        if isinstance(value, list):
+            return [rounded(each) for each in value]
         return float(f"{value:.4g}") if isinstance(value, float) else value
 
-    print(json.dumps({"machine": f"{platform.machine()}, {os.cpu_count()} cores", **rounded(figures)}, indent=2))
+    print(
+        json.dumps({"machine": f"{platform.machine()}, {os.cpu_count()} cores", **rounded(figures)}, indent=2),
+        flush=True,
+    )

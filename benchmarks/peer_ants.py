@@ -13,7 +13,7 @@ _LPS = np.diag([-1.0, -1, 1, 1])
 
 def _rigid(t1: ants.ANTsImage, t2: ants.ANTsImage, out: str) -> tuple[list[str], list[list[float]]]:
     """ANTs' transform files, and the matrix from T2w to T1w world points in RAS."""
-    files = ants.registration(t2, t1, "Rigid", outprefix=f"{out}/")["fwdtransforms"]
+    files = ants.registration(t2, t1, "Rigid", outprefix=f"{out}/rigid")["fwdtransforms"]
     transform = ants.read_transform(files[0])
     origin = np.array(transform.apply_to_point((0, 0, 0)))
     matrix = np.eye(4)

@@ -1,8 +1,7 @@
-"""Preprocessing beside ANTsPy, and against the references of ms-raw: OUT [speed accuracy restoration size]."""
+"""Preprocessing beside ANTsPy, and against the references of ms-raw."""
 
 import json
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from nibabel.affines import apply_affine
 from nibabel.processing import conform
 from scipy.spatial.transform import Rotation
 
-from benchmarks.measure import data, peer, quickmri, report
+from benchmarks.measure import data, main, peer, quickmri
 from models.fields import random_field
 
 EXAM = "sub-12/ses-1/anat/sub-12_ses-1"
@@ -141,5 +140,4 @@ def size(out: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, accuracy, restoration, size)}
-    report({name: parts[name](Path(sys.argv[1]).resolve() / name) for name in sys.argv[2:] or parts})
+    main(speed, accuracy, restoration, size)

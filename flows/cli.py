@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import TypeAdapter, ValidationError
@@ -16,9 +16,11 @@ from infra.environment import set_defaults
 from infra.errors import reason
 from infra.storage import locate
 from infra.version import __version__
+from tasks.evaluate.settings import EvaluateSettings, FoldSettings
+from tasks.importing.settings import ImportSettings
 from tasks.infer.settings import InferSettings
 from tasks.preprocess.settings import PreprocessSettings
-from tasks.settings import RunOptions, explain
+from tasks.settings import SHIPPED_BUNDLES, RunOptions, explain
 from tasks.simulate.settings import ProtocolSource, SimulateSettings
 from tasks.status import exit_code, read_status, summary
 from tasks.train.settings import MappingSettings, ReconSettings
@@ -81,6 +83,17 @@ def check(
             print(f"{name}: {', '.join(finding.uses) or 'unusable'}", *finding.problems, sep="\n  problem: ")
         print(f"{len(findings)} exams, {troubled} with problems")
     return 0 if not troubled else 1 if any(finding.uses for finding in findings) else 2
+
+
+@app.command(name="import")
+def import_command(file: str, cohort: str, /, *, settings: Annotated[ImportSettings, Flat]) -> None:
+    """Add a MOLED scan from a .Charles or MATLAB file to a BIDS cohort.
+
+    Example: quickmri import scan.Charles study --protocol gre-moled-sage --subject 01
+    """
+    from tasks.importing.stage import import_scan
+
+    print(*import_scan(locate(file), locate(cohort), settings), sep="\n")
 
 
 @app.command
@@ -181,7 +194,7 @@ def mapping(
     return launch(single(out, options, "train", "mapping", settings=settings, data=data, out=out), prefect)
 
 
-Model = Annotated[str, Parameter(help="A training run's OUT/model.")]
+_MODEL_HELP = f"A training run's OUT/model, or a shipped bundle: {', '.join(SHIPPED_BUNDLES)}."
 
 
 @app.command
@@ -190,14 +203,14 @@ def infer(
     out: str,
     /,
     *,
-    model: Model,
+    model: Annotated[str, Parameter(help=_MODEL_HELP)],
     settings: Annotated[InferSettings | None, Flat] = None,
     options: Options = _OPTIONS,
     prefect: Prefect = None,
 ) -> int:
     """Reconstruct or map a cohort's scans, as the model decides.
 
-    Example: quickmri infer /data/study results --model my-model/model
+    Example: quickmri infer /data/study results --model t2-8x
     """
     return launch(single(out, options, "infer", settings=settings, cohort=cohort, model=model), prefect)
 
@@ -207,17 +220,28 @@ def evaluate(
     out: str,
     /,
     *,
-    model: Model,
-    cohort: Annotated[str | None, Parameter(help="Full T1w and T2w pairs, for a reconstruction model.")] = None,
-    data: Annotated[str | None, Parameter(help="A simulated set, for a mapping model.")] = None,
+    model: Annotated[str | None, Parameter(help=_MODEL_HELP)] = None,
+    cohort: Annotated[str | None, Parameter(help="Full T1w and T2w pairs, for a reconstruction.")] = None,
+    data: Annotated[str | None, Parameter(help="A simulated set, for a mapping.")] = None,
+    settings: Annotated[EvaluateSettings | None, Flat] = None,
+    training: Annotated[FoldSettings | None, Parameter(name="*", group="Training the folds")] = None,
+    preprocess: Preprocess = _PREPROCESS,
     options: Options = _OPTIONS,
     prefect: Prefect = None,
 ) -> int:
-    """Score a model beside its baseline.
+    """Score a model beside its baseline, or cross-validate a way of training.
 
-    Example: quickmri evaluate scores --cohort /data/held-out --model my-model/model
+    Example: quickmri evaluate scores --cohort /data/held-out --model t2-8x
     """
-    return launch(single(out, options, "evaluate", cohort=cohort, data=data, model=model, out=out), prefect)
+    inputs: dict[str, Any] = {
+        "cohort": cohort,
+        "data": data,
+        "model": model or [],
+        "out": out,
+        "preprocess": preprocess,
+    }
+    trained = {"mapping" if data else "recon": training.model_dump(exclude_unset=True) if training else {}}
+    return launch(single(out, options, "evaluate", settings=settings, **inputs, **trained), prefect)
 
 
 @app.command

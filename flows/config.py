@@ -7,9 +7,10 @@ from pydantic import BeforeValidator, model_validator
 
 from infra.storage import DiskLocation, locate
 from infra.yaml_files import read_yaml
+from tasks.evaluate.settings import EvaluateSettings
 from tasks.infer.settings import InferSettings
 from tasks.preprocess.settings import PreprocessSettings
-from tasks.settings import Place, RunOptions, Settings, Several, validated
+from tasks.settings import BundleSource, Place, RunOptions, Settings, Several, validated
 from tasks.simulate.settings import SimulateSettings
 from tasks.train.settings import MappingSettings, ReconSettings
 
@@ -53,15 +54,32 @@ class TrainSection(Settings):
 
 class InferSection(InferSettings, _Subjects):
     cohort: Place | None = None
-    model: Several[Place] = []
+    model: Several[BundleSource] = []
     """Default: the models that this run trains."""
 
 
-class EvaluateSection(_Subjects):
+class EvaluateSection(EvaluateSettings, _Subjects):
     cohort: Place | None = None
     data: Place | None = None
-    model: Several[Place] = []
+    model: Several[BundleSource] = []
     out: Place | None = None
+    recon: ReconSettings = ReconSettings()
+    """How a cross-validation on a cohort trains."""
+    preprocess: PreprocessSettings | None = None
+    mapping: MappingSettings = MappingSettings()
+    """How one on simulated data does."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.cross_validate and (self.model or (self.cohort and self.data)):
+            raise ValueError("a cross-validation takes a cohort or data, and no model")
+        compares = (
+            self.folds or self.paper_tables or self.compare_inputs or self.compare_networks or self.compare_ratios
+        )
+        trains = self.recon != ReconSettings() or self.mapping != MappingSettings()
+        if not self.cross_validate and (compares or trains or self.preprocess not in (None, PreprocessSettings())):
+            raise ValueError("folds, comparisons, and training and preprocessing settings need cross_validate")
+        return self
 
 
 class RunConfig(RunOptions):
@@ -83,14 +101,18 @@ class RunConfig(RunOptions):
         recon, mapping = self.train.recon, self.train.mapping
         if not any((self.preprocess, self.simulate, recon, mapping, self.infer, self.evaluate)):
             raise ValueError("no stage to run; add a section: preprocess, simulate, train, infer or evaluate")
-        for name, section in (("preprocess", self.preprocess), ("train.recon", recon), ("infer", self.infer)):
-            if section and not (section.cohort or self.default_cohort):
+        for name, reader in (("preprocess", self.preprocess), ("train.recon", recon), ("infer", self.infer)):
+            if reader and not (reader.cohort or self.default_cohort):
                 raise ValueError(f"{name} needs a cohort")
         if mapping and not (mapping.data or self.simulate):
             raise ValueError("train.mapping needs data, or a simulate section")
         for name, user in (("infer", self.infer), ("evaluate", self.evaluate)):
-            if user and not (user.model or recon or mapping):
+            if user and not (user.model or recon or mapping or getattr(user, "cross_validate", False)):
                 raise ValueError(f"{name} needs a model, or a train section")
+        if (section := self.evaluate) and not (
+            section.cohort or section.data or self.default_cohort or mapping or self.simulate
+        ):
+            raise ValueError("evaluate needs a cohort or data")
         return self
 
 

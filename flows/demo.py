@@ -20,6 +20,7 @@ def run_demo(out: Location, prefect: bool | None) -> int:
     print("The demo's subjects are synthetic, and its models are trained for seconds: not for real scans.", flush=True)
     cohort, protocol = out / "cohort", load_protocol(PROTOCOL)
     with Run(out, RunOptions()) as run:
+        run.begin()
         stage = Stage("cohort", WriteSubject(cohort, protocol), "inline", cohort, run.records_for("cohort", cohort))
         items = [
             Item(f"sub-{each.label}", each, digest(__version__, each.seed), subject=each.label) for each in SUBJECTS

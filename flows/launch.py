@@ -2,8 +2,10 @@
 
 import os
 import sys
+from functools import partial
 
 from flows.config import RunConfig
+from flows.remote import hand_off
 from infra.environment import private_folder, variables
 from tasks.status import Row, exit_code, summary
 
@@ -23,9 +25,16 @@ def launch(config: RunConfig, prefect: bool | None) -> int:
     from flows.pipeline import run_pipeline
 
     tracked = bool(os.getenv("PREFECT_API_URL")) if prefect is None else prefect
-    rows = _under_prefect(config) if tracked and not config.dry_run else run_pipeline(config)
+    if tracked and not config.dry_run:
+        rows = _under_prefect(config)
+    elif config.ray_jobs and not config.dry_run:
+        rows = hand_off(config, partial(print, file=sys.stderr, flush=True))
+    else:
+        rows = run_pipeline(config)
     code = exit_code(rows)
     print("\n".join(summary(rows)), file=sys.stderr if code else sys.stdout)
-    if code < 2 and not config.dry_run:
-        print(f"Results and status.tsv are in {config.out}")
+    if rows and not config.dry_run:
+        print(
+            f"Look at {config.out}/report.html; beside it are {'the results, ' * (code < 2)}status.tsv and quickmri.log"
+        )
     return code

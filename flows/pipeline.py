@@ -5,9 +5,8 @@ cohort ─ preprocess ─┬─ train recon ────────────
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from flows.config import (
     EvaluateSection,
@@ -22,26 +21,29 @@ from infra.environment import private_folder
 from infra.errors import InputError
 from infra.storage import Location, locate
 from tasks.bundle import Bundle, open_bundle
-from tasks.cohort.discovery import discover_all
+from tasks.cohort.discovery import arriving, discover_all
 from tasks.cohort.scans import Cohort
+from tasks.evaluate.folds import cross_validate_mapping, cross_validate_recon
 from tasks.evaluate.stage import Evaluation
 from tasks.infer.stage import infer
+from tasks.observer import Observer
 from tasks.preprocess.settings import PreprocessSettings
-from tasks.preprocess.stage import preprocess
+from tasks.preprocess.stage import prepare, preprocess
 from tasks.runner import Run
-from tasks.simulate.dataset import open_dataset
+from tasks.simulate.dataset import MANIFEST, Dataset, open_dataset
 from tasks.simulate.protocol_files import load_protocol
-from tasks.status import Row
-from tasks.train.stage import train_mapping, train_recon
-
-Step = Callable[[str, Callable[[], Any]], Any]
-"""Calls a stage, given its name: directly, or as a Prefect task."""
+from tasks.status import SETTLE, Row
+from tasks.train.stage import mapping_plan, recon_plan, train
 
 
-def run_pipeline(config: RunConfig, step: Step = lambda name, stage: stage()) -> list[Row]:
-    with private_folder(), Run(locate(config.out), config) as run:
-        stages = _Stages(config, run)
+def run_pipeline(config: RunConfig, observer: Observer | None = None) -> list[Row]:
+    with private_folder(), Run(locate(config.out), config, observer) as run:
+        stages, step = _Stages(config, run), run.observer.stage
         stages.refuse_bad_inputs()
+        run.begin()
+        run.callback(stages.report)
+        if config.require_gpu and not config.dry_run and _has_work(config):
+            run.engines.start_ray()
         if config.preprocess:
             step("preprocess", partial(stages.preprocess, config.preprocess))
         if config.train.recon:
@@ -57,6 +59,10 @@ def run_pipeline(config: RunConfig, step: Step = lambda name, stage: stage()) ->
         return run.rows
 
 
+def _has_work(config: RunConfig) -> bool:
+    return any(row.status == "planned" for row in run_pipeline(config.model_copy(update={"dry_run": True})))
+
+
 @dataclass
 class _Stages:
     config: RunConfig
@@ -69,10 +75,27 @@ class _Stages:
         places = [named] if isinstance(named, str) else named or [str(self.config.default_cohort)]
         key = tuple(places), tuple(labels or self.config.participant_label)
         if key not in self._cohorts:
-            self._cohorts[key] = discover_all(*key)
-            for cohort in self._cohorts[key]:
-                cohort.require_apart(self.run.out, self.run.work)
+            self._cohorts[key] = [self._admitted(cohort) for cohort in discover_all(*key)]
         return self._cohorts[key]
+
+    def _admitted(self, cohort: Cohort) -> Cohort:
+        cohort.require_apart(self.run.out, self.run.work)
+        for scan in next((exam.scans for exam in cohort.exams if exam.scans), []):
+            self.run.engines.must_see(scan.location)
+        young = arriving(cohort, self.config.settle_minutes) if self.config.settle_minutes else set()
+        for exam in cohort.exams:
+            if exam.subject in young:
+                self.run.skip(SETTLE, exam, f"it has a file younger than {self.config.settle_minutes:g} minutes")
+        return replace(cohort, exams=[exam for exam in cohort.exams if exam.subject not in young])
+
+    def dataset(self, root: Location) -> Dataset:
+        data = open_dataset(root)
+        self.run.engines.must_see(root / MANIFEST)
+        return data
+
+    @property
+    def shared_preprocess(self) -> PreprocessSettings:
+        return self.config.preprocess.settings if self.config.preprocess else PreprocessSettings()
 
     def templates(self, section: SimulateSection) -> Cohort | None:
         return self.cohorts(section.templates, ())[0] if section.templates else None
@@ -92,6 +115,13 @@ class _Stages:
         for user in (config.infer, config.evaluate):
             for place in user.model if user else ():
                 open_bundle(place)
+        for training in (config.train.recon, config.train.mapping):
+            if training and training.start_from:
+                open_bundle(training.start_from)
+        if config.train.mapping and config.train.mapping.data and not config.simulate:
+            self.dataset(locate(config.train.mapping.data))
+        if config.evaluate and config.evaluate.cohort:
+            self.cohorts(config.evaluate.cohort, config.evaluate.participant_label)
         for area in (self.run.out, self.run.work):
             area.require_writable()
 
@@ -118,16 +148,21 @@ class _Stages:
         )
 
     def train_recon(self, section: ReconSection) -> None:
-        shared = self.config.preprocess.settings if self.config.preprocess else PreprocessSettings()
         cohorts, out = self.cohorts(section.cohort, section.participant_label), self.folder(section.out, "recon")
-        if self._is_ready(partial(train_recon, self.run, cohorts, section, section.preprocess or shared, out)):
+        settings = section.preprocess or self.shared_preprocess
+        exams = [item.job for cohort in cohorts for item in prepare(self.run, cohort, settings, "full")]
+        if exams and self._is_ready(
+            partial(train, self.run, recon_plan(exams, section, settings), out, section.overwrite)
+        ):
             self.trained.append(out / "model")
 
     def train_mapping(self, section: MappingSection) -> None:
         data, out = locate(section.data) if section.data else self.simulated, self.folder(section.out, "mapping")
         if data is None:
             self._waits("train-mapping", "the simulation")
-        elif self._is_ready(partial(train_mapping, self.run, open_dataset(data), section, out)):
+        elif self._is_ready(
+            partial(train, self.run, mapping_plan(self.dataset(data), section), out, section.overwrite)
+        ):
             self.trained.append(out / "model")
 
     def bundles(self, stage: str, named: Sequence[str]) -> list[Bundle]:
@@ -140,13 +175,33 @@ class _Stages:
             infer(self.run, self.cohorts(section.cohort, section.participant_label)[0], bundle, section, self.run.out)
 
     def evaluate(self, section: EvaluateSection) -> None:
-        data = section.data or (self.config.train.mapping and self.config.train.mapping.data) or self.simulated
+        config, out = self.config, self.folder(section.out, "evaluation")
+        place = section.data or (config.train.mapping and config.train.mapping.data) or self.simulated
+        data = self.dataset(locate(str(place))) if place else None
+        has_cohort = section.cohort or config.default_cohort
+        cohort = self.cohorts(section.cohort, section.participant_label)[0] if has_cohort else None
+        if section.cross_validate:
+            if cohort and not section.data:
+                preprocess = section.preprocess or self.shared_preprocess
+                cross_validate_recon(self.run, cohort, section, section.recon, preprocess, out)
+            elif data:
+                cross_validate_mapping(self.run, data, section.folds, section.mapping, out)
+            else:
+                self._waits("cross-validate", "the simulation")
+            return
         for bundle in self.bundles("evaluate", section.model):
-            evaluation = Evaluation(self.run, bundle, self.folder(section.out, "evaluation"))
-            if bundle.task == "recon" and (section.cohort or self.config.default_cohort):
-                evaluation.on_cohort(self.cohorts(section.cohort, section.participant_label)[0])
+            if bundle.task == "recon" and cohort:
+                Evaluation(self.run, bundle, out).on_cohort(cohort, section.lesions)
             elif bundle.task == "mapping" and data:
-                evaluation.on_samples(open_dataset(locate(str(data))))
+                Evaluation(self.run, bundle, out).on_samples(data)
+            elif bundle.task == "mapping" and config.simulate:
+                self._waits("evaluate", "the simulation")
             else:
                 needs = "cohort" if bundle.task == "recon" else "data"
                 raise InputError(f"{bundle.location} is a {bundle.task} model, and evaluating it needs --{needs}")
+
+    def report(self) -> None:
+        if self.run.rows and not self.config.dry_run:
+            from tasks.report.page import write_report
+
+            write_report(self.run, self.config.model_dump(mode="json", exclude_none=True, exclude={"ray_jobs"}))

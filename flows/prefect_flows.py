@@ -1,15 +1,19 @@
 """The Prefect flows that `deploy.yaml` declares. Each stage is one task; reuse is the runner's job, not Prefect's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import httpx
 from prefect import flow, get_run_logger, task
-from prefect.artifacts import create_markdown_artifact
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 
-from flows.config import RunConfig, read_config, single
+from flows.config import EvaluateSection, RunConfig, read_config, single
 from flows.pipeline import run_pipeline
+from flows.remote import hand_off
 from tasks.infer.settings import InferSettings
+from tasks.observer import Observer
 from tasks.preprocess.settings import PreprocessSettings
 from tasks.settings import RunOptions
 from tasks.simulate.settings import SimulateSettings
@@ -31,12 +35,31 @@ class ItemsFailedError(Exception):
         return type(self), (self.rows,)
 
 
-def _as_task(name: str, stage: Callable[[], Any]) -> Any:
-    return task(name=name, cache_policy=NO_CACHE, persist_result=False)(lambda: stage())()
+class _PrefectObserver(Observer):
+    def stage(self, name: str, work: Callable[[], None]) -> None:
+        task(name=name, cache_policy=NO_CACHE, persist_result=False)(lambda: work())()
+
+    def say(self, message: str) -> None:
+        super().say(message)
+        get_run_logger().warning("%s", message)
+
+    @contextmanager
+    def progress(self, title: str, total: float, counted: bool = True) -> Iterator[Callable[[float], None]]:
+        artifact, shown = create_progress_artifact(0, description=title), 0
+        with super().progress(title, total, counted) as on_terminal:
+
+            def show(completed: float) -> None:
+                nonlocal shown
+                on_terminal(completed)
+                if (percent := min(100, int(100 * completed / total))) > shown:
+                    with suppress(httpx.HTTPError):  # A busy server must not cost the run.
+                        update_progress_artifact(artifact, shown := percent, description=title)  # type: ignore[arg-type]
+
+            yield show
 
 
 def _execute(config: RunConfig) -> list[Row]:
-    rows = run_pipeline(config, _as_task)
+    rows = hand_off(config, get_run_logger().info) if config.ray_jobs else run_pipeline(config, _PrefectObserver())
     lines = summary(rows)
     get_run_logger().info("\n".join(lines))
     # Indented, it is a code block, in which no subject's name can act as markup.
@@ -100,3 +123,9 @@ def infer(
 ) -> list[Row]:
     """Apply a bundle to the new and changed scans of a cohort, on Ray actors."""
     return _execute(single(out, options, "infer", settings=settings, cohort=cohort, model=model))
+
+
+@_flow
+def evaluate(out: str, section: EvaluateSection, options: RunOptions = _OPTIONS) -> list[Row]:
+    """Score a bundle, or cross-validate, on Ray actors."""
+    return _execute(single(out, options, "evaluate", settings=section, out=out))

@@ -58,7 +58,7 @@ class Arrays:
             self._opened[name] = zarr.open_array(self.group.store, path=name, mode="r+", zarr_format=3)
         return self._opened[name]
 
-    def read(self, name: str, selection: int | slice = slice(None)) -> np.ndarray:
+    def read(self, name: str, selection: int | slice | np.ndarray = slice(None)) -> np.ndarray:
         with self.location.explained():
             return np.asarray(self.array(name)[selection])
 

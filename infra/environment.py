@@ -1,6 +1,8 @@
 """Process settings: no telemetry, local services on loopback, and a private folder to start them from."""
 
+import ctypes
 import os
+import platform
 import signal
 import sys
 import tempfile
@@ -16,13 +18,18 @@ _NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
 }
+_TUNING = {
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120",
+    "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for torch's large tensors.
+}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # These name files, and must keep doing so from another folder.
 _AWS_FILES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE", "AWS_WEB_IDENTITY_TOKEN_FILE")
 
 
 def set_defaults() -> None:
     """Call before importing Ray or Prefect. What the user has set stays."""
-    for name, value in {**_NO_TELEMETRY, "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120"}.items():
+    for name, value in (_NO_TELEMETRY | _TUNING).items():
         os.environ.setdefault(name, value)
 
 
@@ -80,3 +87,10 @@ def limit_threads(count: int) -> None:
         torch.set_num_threads(count)
     if sitk := sys.modules.get("SimpleITK"):
         sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(count)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and faulting them in again can cost more than the sums done on them."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 2**27), (_M_TRIM_THRESHOLD, 2**29)):
+            ctypes.CDLL(None).mallopt(option, value)

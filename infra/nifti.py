@@ -95,7 +95,9 @@ def read_image(location: Location) -> tuple[np.ndarray, Header]:
     return np.nan_to_num(voxels, copy=False, posinf=0, neginf=0), header
 
 
-def write_image(location: Location, voxels: np.ndarray, affine: np.ndarray, units: int = 2) -> None:
+def write_image(
+    location: Location, voxels: np.ndarray, affine: np.ndarray, units: int = 2, oriented: bool = True
+) -> None:
     """Write `.nii.gz` under a fresh header, in the source's `units` so that the two overlay in any viewer."""
     stored = affine.copy()
     stored[:3] /= _MILLIMETRES.get(units, 1.0)
@@ -105,6 +107,9 @@ def write_image(location: Location, voxels: np.ndarray, affine: np.ndarray, unit
     image.set_qform(stored, "scanner")
     if not np.allclose(image.get_qform(), stored, atol=1e-3 / _MILLIMETRES.get(units, 1.0)):
         image.set_qform(None, 0)  # A qform cannot hold shear.
+    if not oriented:
+        image = nib.Nifti1Image(image.dataobj, None, image.header)
+        image.header["sform_code"] = image.header["qform_code"] = 0
     # Noisy floats have no repeats to find, and run-length coding packs the background three times faster.
     packer = zlib.compressobj(1, wbits=31, strategy=zlib.Z_RLE)
     location.write(packer.compress(image.to_bytes()) + packer.flush())

@@ -2,11 +2,12 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from infra.environment import cores, own_signals, private_folder, variables
+from infra.errors import InputError
 
 _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Also read on Linux: listen on loopback only.
@@ -57,6 +58,35 @@ def cluster_size() -> tuple[float, int]:
 
     resources = ray.cluster_resources()
     return resources.get("CPU", 0.0), int(resources.get("GPU", 0))
+
+
+def require_resources(gpu: bool) -> None:
+    """Ray itself would wait for them without end."""
+    cpus, gpus = cluster_size()
+    if not cpus or (gpu and not gpus):
+        raise InputError(
+            f"Ray has {cpus:g} CPUs and {gpus} GPUs here, and this run needs {'a GPU' if cpus else 'a CPU'}"
+        )
+
+
+def require_visible(paths: Collection[str]) -> None:
+    """A node that cannot see a folder would quietly write its results to its own disk."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    def look() -> dict[str, float | None]:
+        return {path: os.path.getmtime(path) if os.path.exists(path) else None for path in paths}
+
+    here, task = look(), ray.remote(num_cpus=0)(look)
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")] if paths else []
+    asked = [
+        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n["NodeID"], soft=True)).remote() for n in nodes
+    ]
+    for node, there in zip(nodes, ray.get(asked), strict=True):
+        if unseen := [path for path in paths if there[path] != here[path]]:
+            raise InputError(
+                f"the Ray node {node['NodeManagerAddress']} cannot see {unseen[0]}; use S3 or a shared disk"
+            )
 
 
 def node_cpus() -> float:

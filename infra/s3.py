@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from pathlib import PurePosixPath
+from typing import Any
 
 import boto3
 from botocore.exceptions import BotoCoreError
@@ -13,6 +13,7 @@ from obstore.auth.boto3 import Boto3CredentialProvider
 from obstore.store import S3Store
 
 from infra.errors import InputError, StorageError
+from infra.lease import lease
 from infra.storage import Location
 
 _REFUSALS = {
@@ -91,16 +92,28 @@ class S3Location(Location):
                 return None
         return meta and _identity(meta["size"], meta["e_tag"])
 
-    def files(self, enter: Callable[[str], bool] = lambda _: True) -> dict[str, str]:
-        found = {}
+    def _listing(self, enter: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+        @cache
+        def wanted(folder: str) -> bool:
+            return not folder or (wanted(folder.rpartition("/")[0]) and enter(folder))
+
         with self.explained():
             for page in _store(self._bucket).list(self._key or None, chunk_size=1000):
                 for meta in page:
                     path = meta["path"].removeprefix(self._key).lstrip("/")
-                    folders = PurePosixPath(path).parents[:-1]
-                    if path and all(enter(str(folder)) for folder in folders):
-                        found[path] = _identity(meta["size"], meta["e_tag"])
-        return found
+                    if path and wanted(path.rpartition("/")[0]):
+                        yield path, meta
+
+    def files(self, enter: Callable[[str], bool] = lambda _: True) -> dict[str, str]:
+        return {path: _identity(meta["size"], meta["e_tag"]) for path, meta in self._listing(enter)}
+
+    def modified_since(self, time: float, enter: Callable[[str], bool]) -> list[str]:
+        return [path for path, meta in self._listing(enter) if meta["last_modified"].timestamp() > time]
+
+    @contextmanager
+    def locked(self, waiting: Callable[[], None]) -> Iterator[None]:
+        with lease(self, _store(self._bucket), self._key, waiting):
+            yield
 
     def delete(self) -> None:
         keys = [self._key, *(f"{self._key}/{path}" for path in self.files())]

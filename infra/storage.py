@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
+import logging
 import os
 import shutil
 import uuid
@@ -12,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import quote
 
 from infra.errors import InputError, StorageError
 
@@ -62,6 +65,10 @@ class Location(ABC):
     def parent(self) -> Self:
         return type(self)(self.url.rpartition("/")[0] or "/")
 
+    @property
+    def uri(self) -> str:
+        return f"s3://{quote(self.url[5:])}" if self.url.startswith("s3://") else Path(self.url).as_uri()
+
     def holds(self, other: Location) -> bool:
         return f"{other.url}/".startswith(f"{self.url}/")
 
@@ -88,6 +95,15 @@ class Location(ABC):
     @abstractmethod
     def files(self, enter: Callable[[str], bool] = lambda _: True) -> dict[str, str]:
         """Identities by relative path. `enter` chooses, by relative path, the folders to look into."""
+
+    @abstractmethod
+    def modified_since(self, time: float, enter: Callable[[str], bool]) -> list[str]:
+        """The files in this folder that were written after a Unix time."""
+
+    @abstractmethod
+    @contextmanager
+    def locked(self, waiting: Callable[[], None]) -> Iterator[None]:
+        """Hold this file against other processes. `waiting` is called if one has it. A dead holder loses it."""
 
     @abstractmethod
     def delete(self) -> None:
@@ -146,6 +162,28 @@ class DiskLocation(Location):
             # A dangling link stays in the list, so that its subject fails by name and does not vanish.
             found |= {prefix + name: DiskLocation(f"{folder}/{name}").identity() or "" for name in names}
         return found
+
+    def modified_since(self, time: float, enter: Callable[[str], bool]) -> list[str]:
+        return [
+            path for path, identity in self.files(enter).items() if int(identity.partition("-")[2] or 0) > time * 1e9
+        ]
+
+    @contextmanager
+    def locked(self, waiting: Callable[[], None]) -> Iterator[None]:
+        with self.explained():
+            os.makedirs(self.parent.url, exist_ok=True)
+            handle = os.open(self.url, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                waiting()
+                fcntl.flock(handle, fcntl.LOCK_EX)
+            except OSError as error:  # Some cluster file systems are mounted without locks.
+                logging.getLogger(__name__).warning("%s cannot be locked: %s", self, error.strerror)
+            yield
+        finally:
+            os.close(handle)
 
     def delete(self) -> None:
         with self.explained():

@@ -5,27 +5,37 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from models.mapping import Mapper, has_signal
+from models.kspace import Band
+from models.mapping import Mapper
+from models.moled.features import has_signal
 from models.recon import Reconstructor, restore_band
 
 BATCH_PIXELS = {"cpu": 2**17, "cuda": 2**22}
 """On a CPU, batches past the cache's size only slow down."""
-Model = TypeVar("Model", bound=nn.Module)
+MIN_HEAD_SHARE = 0.05
+"""Of a slice's voxels. With fewer, there is too little of a head to judge the scan by."""
+Model = TypeVar("Model", Reconstructor, Mapper)
 
 
-def on_best_device(model: Model) -> Model:
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _in_batches(model: nn.Module, count: int, pixels: int, work: Callable[[slice, torch.device], None]) -> None:
+def tuned(model: Model, device: str | None = None) -> Model:
+    """For inference alone, on the best device unless one is named. The model cannot be trained or saved afterwards."""
+    model.to(device or best_device()).eval().requires_grad_(False)
+    model.backbone.freeze()
+    return model
+
+
+def _in_batches(device: torch.device, count: int, pixels: int, work: Callable[[slice], None]) -> None:
     """Halves the batch when the GPU's memory runs out."""
-    device = next(model.parameters()).device
     size, start = max(1, BATCH_PIXELS[device.type] // pixels), 0
     while start < count:
         try:
-            work(slice(start, min(count, start + size)), device)
+            work(slice(start, min(count, start + size)))
             start += size
         except torch.OutOfMemoryError:
             if size == 1:
@@ -34,36 +44,58 @@ def _in_batches(model: nn.Module, count: int, pixels: int, work: Callable[[slice
 
 
 @torch.inference_mode()
-def reconstruct(model: Reconstructor, t1: np.ndarray, fast: np.ndarray, lines: int) -> np.ndarray:
-    """Run every window of consecutive slices, and average the windows where they overlap."""
-    depth = model.spec.slices
-    windows = torch.arange(max(1, len(fast) - depth + 1))[:, None] + torch.arange(depth)
-    windows = windows.clamp(max=len(fast) - 1)
-    counts = torch.bincount(windows.flatten())
-    windows = windows[torch.from_numpy(fast.any((1, 2)))[windows].any(1)]
-    total = torch.zeros(fast.shape)
+def reconstruct(model: Reconstructor, t1: np.ndarray, fast: np.ndarray, band: Band) -> np.ndarray:
+    """Run every window of consecutive slices, and average the windows where they overlap.
 
-    def work(batch: slice, device: torch.device) -> None:
-        inputs = [torch.from_numpy(volume)[windows[batch]].to(device) for volume in (t1, fast)]
-        total.index_add_(0, windows[batch].flatten(), model(*inputs, lines).flatten(0, 1).cpu())
+    Every other window is mirrored, which averages out some of the network's error at no cost.
+    """
+    device, depth = model.backbone.device, model.spec.slices
+    volumes = [torch.from_numpy(volume).to(device) for volume in (t1, fast)]
+    channels = torch.empty((len(fast), *fast.shape[1:], model.inputs), dtype=model.backbone.dtype, device=device)
+    total = torch.zeros(fast.shape, device=device)
+    windows = (torch.arange(max(1, len(fast) - depth + 1))[:, None] + torch.arange(depth)).clamp(max=len(fast) - 1)
+    counts = torch.bincount(windows.flatten()).to(device)
+    windows = windows[torch.from_numpy(fast.any((1, 2)))[windows].any(1)].to(device)
 
-    _in_batches(model, len(windows), fast[0].size, work)
-    return (total / counts[:, None, None]).numpy()
+    def prepare(part: slice) -> None:
+        channels[part] = torch.stack(model.channels(volumes[0][part], volumes[1][part], band), -1)
+
+    def run(chosen: Tensor, mirrored: tuple[int, ...]) -> None:
+        inputs = channels[chosen].permute(0, 2, 3, 4, 1).flatten(3).movedim(3, 1)
+        outputs = model.backbone(inputs.flip(mirrored) if mirrored else inputs)
+        total.index_add_(0, chosen.flatten(), (outputs.flip(mirrored) if mirrored else outputs).flatten(0, 1))
+
+    def finish(part: slice) -> None:
+        total[part] = model.image(total[part] / counts[part, None, None], volumes[1][part], band)
+
+    _in_batches(device, len(fast), fast[0].size, prepare)
+    for chosen, mirrored in ((windows[::2], ()), (windows[1::2], (2,))):
+        _in_batches(device, len(chosen), fast[0].size, lambda part: run(chosen[part], mirrored))  # noqa: B023
+    _in_batches(device, len(fast), fast[0].size, finish)
+    return total.cpu().numpy()
 
 
-def keep_measured_band(estimate: np.ndarray, fast: np.ndarray, lines: int) -> np.ndarray:
-    return restore_band(torch.from_numpy(estimate), torch.from_numpy(fast), lines).numpy()
+def keep_measured_band(estimate: np.ndarray, fast: np.ndarray, band: Band) -> None:
+    """In place."""
+    for plane, measured in zip(torch.from_numpy(estimate), torch.from_numpy(fast), strict=True):
+        plane[:] = restore_band(plane, measured, band)
 
 
 @torch.inference_mode()
-def map_slices(model: Mapper, kspace: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Maps and their uncertainty, each (slices, maps, readout, phase), and zero where there is no signal."""
-    scans = torch.from_numpy(kspace)
-    results: list[Tensor] = []
+def map_slices(model: Mapper, kspace: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Maps and their uncertainty, each (slices, maps, readout, phase), and how unfamiliar each slice is.
 
-    def work(batch: slice, device: torch.device) -> None:
-        results.append(torch.stack(model(scans[batch].to(device))).cpu())
+    All are zero where there is no signal.
+    """
+    scans, device = torch.from_numpy(kspace), model.backbone.device
+    results = torch.empty((2, len(scans), len(model.maps), *scans.shape[-2:]))
+    novelty = torch.empty(len(scans))
 
-    _in_batches(model, len(scans), kspace[0].size, work)
-    maps, uncertainty = (torch.cat(results, 1) * has_signal(scans, model.spec.protocol)).numpy()
-    return maps, uncertainty
+    def work(batch: slice) -> None:
+        results[:, batch] = torch.stack(model(part := scans[batch].to(device)))
+        novelty[batch] = model.familiarity(part)
+
+    _in_batches(device, len(scans), kspace[0].size, work)
+    present = has_signal(scans, model.spec.protocol)
+    maps, uncertainty = (results * present).numpy()
+    return maps, uncertainty, (novelty * (present.float().mean((1, 2, 3)) > MIN_HEAD_SHARE)).numpy()

@@ -4,6 +4,8 @@ import numpy as np
 from scipy import fft
 
 PLANE = (-2, -1)
+Band = tuple[int, int]
+"""How many central lines of k-space a scan holds along each axis of its slices."""
 CLIFF = 5
 """Anatomy never loses this factor of power from one frequency to the next."""
 
@@ -36,6 +38,20 @@ def central_lines(size: int, ratio: float) -> int:
 def low_pass(image: np.ndarray, lines: int) -> np.ndarray:
     """What the central lines of k-space hold of a real image, along its last axis."""
     return fft.irfft(fft.rfft(image)[..., : (lines + 1) // 2], image.shape[-1])
+
+
+def central_band(shape: tuple[int, ...], ratio: float, box: bool) -> Band:
+    """Whole lines, as a 2D scan saves time; or a box, as a 3D scan with two phase axes does."""
+    if box:
+        return central_lines(shape[-2], ratio**0.5), central_lines(shape[-1], ratio**0.5)
+    return shape[-2], central_lines(shape[-1], ratio)
+
+
+def under_sampled(image: np.ndarray, band: Band) -> np.ndarray:
+    """The zero-filled magnitude image."""
+    if band[0] < image.shape[-2]:
+        image = low_pass(image.swapaxes(-2, -1), band[0]).swapaxes(-2, -1)
+    return np.abs(low_pass(image, band[1]))
 
 
 def _power_of_square(image: np.ndarray, axis: int) -> np.ndarray:

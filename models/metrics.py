@@ -7,22 +7,37 @@ TISSUE_LIMIT = 0.15
 """Longer relaxation times are fluid, which the echoes of a MOLED scan are too early to measure."""
 
 
-def psnr(estimate: np.ndarray, truth: np.ndarray, mask: np.ndarray) -> float:
+def psnr(estimate: np.ndarray, truth: np.ndarray, mask: np.ndarray, peak: float | None = None) -> float:
     error = np.mean(np.square(estimate[mask] - truth[mask]), dtype=float)
-    return float(10 * np.log10(float(truth[mask].max()) ** 2 / max(error, 1e-30)))
+    return float(10 * np.log10(float(peak or truth[mask].max()) ** 2 / max(error, 1e-30)))
 
 
 def normalised_mae(estimate: np.ndarray, truth: np.ndarray, mask: np.ndarray) -> float:
-    return float(np.abs(estimate[mask] - truth[mask]).sum(dtype=float) / truth[mask].sum(dtype=float))
+    return float(np.abs(estimate[mask] - truth[mask]).sum(dtype=float) / max(truth[mask].sum(dtype=float), 1e-30))
 
 
-def ssim(estimate: np.ndarray, truth: np.ndarray, mask: np.ndarray) -> float:
-    """Wang et al. 2004, in 7x7 windows within each slice."""
-    x, y = estimate / truth[mask].max(), truth / truth[mask].max()
-    mx, my, xx, yy, xy = (ndimage.uniform_filter(v, (1, 7, 7))[mask] for v in (x, y, x * x, y * y, x * y))
+def ssim_map(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Wang et al. 2004, in 7x7 windows of a slice whose peak is one."""
+    mx, my, xx, yy, xy = (ndimage.uniform_filter(values, 7) for values in (x, y, x * x, y * y, x * y))
     luminance = (2 * mx * my + 0.01**2) / (mx**2 + my**2 + 0.01**2)
-    structure = (2 * (xy - mx * my) + 0.03**2) / (xx + yy - mx**2 - my**2 + 0.03**2)
-    return float(np.mean(luminance * structure))
+    return luminance * (2 * (xy - mx * my) + 0.03**2) / (xx + yy - mx**2 - my**2 + 0.03**2)
+
+
+def image_scores(
+    estimate: np.ndarray, truth: np.ndarray, regions: dict[str, np.ndarray]
+) -> dict[str, dict[str, float]]:
+    """For each region that has voxels. The peak is the first region's, or a region's own where that is higher."""
+    peak = float(truth[next(iter(regions.values()))].max())
+    similarity = np.stack([ssim_map(x / peak, y / peak) for x, y in zip(estimate, truth, strict=True)])
+    return {
+        name: {
+            "psnr_db": psnr(estimate, truth, mask, max(peak, truth[mask].max())),
+            "normalised_mae": normalised_mae(estimate, truth, mask),
+            "ssim": float(similarity[mask].mean(dtype=float)),
+        }
+        for name, mask in regions.items()
+        if mask.any()
+    }
 
 
 def map_errors(estimate: np.ndarray, truth: np.ndarray, brain: np.ndarray) -> dict[str, float]:

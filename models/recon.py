@@ -1,11 +1,14 @@
 """T1-guided reconstruction of T2. Windows have the shape (batch, slices, readout, phase)."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from models.kspace import Band
 from models.networks.backbone import Backbone
 from models.networks.spec import NetworkSpec
 
@@ -22,32 +25,48 @@ class ReconSpec:
     """Predict only what the scan lacks. The paper's network predicts the whole image."""
 
 
-def low_pass(images: Tensor, lines: int) -> Tensor:
-    return torch.fft.irfft(torch.fft.rfft(images)[..., : (lines + 1) // 2], images.shape[-1])
+@lru_cache(32)
+@torch.inference_mode(False)
+def _waves(size: int, lines: int, device: torch.device) -> Tensor:
+    """An orthonormal basis of the band. Projecting on it beats an FFT at these sizes, most of all at odd ones."""
+    angles = torch.outer(torch.arange(size), torch.arange((lines + 1) // 2)) % size * (2 * torch.pi / size)
+    return functional.normalize(torch.cat([angles.cos(), angles[:, 1:].sin()], 1), dim=0).to(device)
 
 
-def restore_band(estimate: Tensor, fast: Tensor, lines: int) -> Tensor:
+def low_pass(images: Tensor, band: Band) -> Tensor:
+    if band[0] < images.shape[-2]:
+        waves = _waves(images.shape[-2], band[0], images.device)
+        images = waves @ (waves.T @ images)
+    waves = _waves(images.shape[-1], band[1], images.device)
+    return images @ waves @ waves.T
+
+
+def restore_band(estimate: Tensor, fast: Tensor, band: Band) -> Tensor:
     """Data consistency. A magnitude scan has lost the sign of its ringing, so the estimate supplies that."""
-    smooth = low_pass(estimate, lines)
-    return estimate + low_pass(torch.where(smooth < 0, -fast, fast) - smooth, lines)
+    smooth = low_pass(estimate, band)
+    return estimate + low_pass(fast.copysign(smooth.detach()) - smooth, band)
 
 
 class Reconstructor(nn.Module):
     def __init__(self, spec: ReconSpec) -> None:
         super().__init__()
         self.spec = spec
-        channels = len(self._channels(torch.zeros(1, 2), torch.zeros(1, 2), 1))
-        self.backbone = Backbone(spec.network, channels * spec.slices, spec.slices)
+        self.inputs = len(self.channels(torch.zeros(1, 2), torch.zeros(1, 2), (1, 1)))
+        self.backbone = Backbone(spec.network, self.inputs * spec.slices, spec.slices)
 
-    def _channels(self, t1: Tensor, fast: Tensor, lines: int) -> list[Tensor]:
+    def channels(self, t1: Tensor, fast: Tensor, band: Band) -> list[Tensor]:
+        """The network's input, slice by slice."""
         channels = [] if self.spec.inputs == "t1" else [fast]
         if self.spec.inputs != "t2":
-            channels += [t1, DETAIL_GAIN * (t1 - low_pass(t1, lines))] if self.spec.keeps_band else [t1]
+            channels += [t1, DETAIL_GAIN * (t1 - low_pass(t1, band))] if self.spec.keeps_band else [t1]
         return channels
 
-    def forward(self, t1: Tensor, fast: Tensor, lines: int) -> Tensor:
-        output = self.backbone(torch.cat(self._channels(t1, fast, lines), 1))
-        return restore_band(fast + output / DETAIL_GAIN, fast, lines) if self.spec.keeps_band else output
+    def image(self, output: Tensor, fast: Tensor, band: Band) -> Tensor:
+        """What the network's output stands for, slice by slice."""
+        return restore_band(fast + output / DETAIL_GAIN, fast, band) if self.spec.keeps_band else output
+
+    def forward(self, t1: Tensor, fast: Tensor, band: Band) -> Tensor:
+        return self.image(self.backbone(torch.cat(self.channels(t1, fast, band), 1)), fast, band)
 
 
 class ReconLoss(nn.Module):
@@ -57,5 +76,5 @@ class ReconLoss(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, t1: Tensor, fast: Tensor, lines: Tensor, t2: Tensor, weight: Tensor) -> Tensor:
-        return ((self.model(t1, fast, int(lines)) - t2).square() * weight).mean()
+    def forward(self, t1: Tensor, fast: Tensor, band: Tensor, t2: Tensor, weight: Tensor) -> Tensor:
+        return ((self.model(t1, fast, (int(band[0]), int(band[1]))) - t2).square() * weight).mean()

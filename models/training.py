@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from models.networks.backbone import has_bfloat16
+
 Method = Literal["muon", "adam"]
 Schedule = Literal["decay", "step", "constant"]
 WARM_UP = 0.03
@@ -14,17 +16,17 @@ WARM_UP = 0.03
 def _orthogonalised(matrix: Tensor) -> Tensor:
     """Push all singular values towards one, by five steps of a quintic Newton-Schulz iteration."""
     wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
-    wide = wide / wide.norm().clamp(min=1e-12)
+    wide = (wide / wide.norm().clamp(min=1e-12)).to(torch.bfloat16 if has_bfloat16(matrix.device) else torch.float32)
     for _ in range(5):
         gram = wide @ wide.T
         wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
-    return wide if len(matrix) <= matrix.shape[1] else wide.T
+    return (wide if len(matrix) <= matrix.shape[1] else wide.T).float()
 
 
 class Muon(torch.optim.Optimizer):
     """Orthogonalised momentum (Jordan et al. 2024), with steps of the size that Adam's have.
 
-    torch's own takes no convolution kernels, and works in bfloat16, which most CPUs emulate.
+    torch's own takes no convolution kernels, and works in bfloat16 even where the CPU emulates it.
     """
 
     def __init__(self, parameters: Sequence[Tensor], rate: float) -> None:

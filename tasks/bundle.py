@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from infra.errors import InputError
@@ -12,6 +13,7 @@ from infra.version import __version__
 from models.moled.protocol import Protocol
 from models.networks.spec import NetworkSpec
 from tasks.preprocess.settings import PreprocessSettings
+from tasks.settings import SHIPPED_BUNDLES
 
 if TYPE_CHECKING:
     from models.mapping import Mapper
@@ -37,19 +39,21 @@ def build_model(card: Mapping[str, Any]) -> "Reconstructor | Mapper":
 class Bundle:
     location: Location
     card: dict[str, Any]
+    weights: bytes = field(repr=False)
+    """They travel with it, so that workers need not see its location."""
 
     @property
     def task(self) -> str:
         return str(self.card["task"])
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Of all that decides its results."""
         return digest(
             {name: value for name, value in self.card.items() if name not in ("training", "scores", "version")}
         )
 
-    @property
+    @cached_property
     def protocol(self) -> Protocol:
         return Protocol.from_json(self.card["protocol"])
 
@@ -57,32 +61,30 @@ class Bundle:
     def preprocess(self) -> PreprocessSettings:
         return PreprocessSettings(**self.card["preprocess"])
 
-    def read_weights(self) -> bytes:
-        content = (self.location / WEIGHTS).read()
-        if hashlib.sha256(content).hexdigest() != self.card["weights_sha256"]:
-            raise InputError(f"{self.location / WEIGHTS} is damaged, or is not the file that {CARD} describes")
-        return content
-
     def load(self) -> Any:
         """The model, ready for inference."""
         from safetensors.torch import load
 
-        from models.engine import on_best_device
+        from models.engine import tuned
 
-        model = build_model(self.card)
-        model.load_state_dict(load(self.read_weights()))
-        return on_best_device(model)
+        model: Any = build_model(self.card)
+        model.load_state_dict(load(self.weights))
+        return tuned(model)
 
 
-def open_bundle(place: str) -> Bundle:
-    for location in (locate(place), locate(place) / "model"):
+def open_bundle(source: str) -> Bundle:
+    place = locate(SHIPPED_BUNDLES.get(source, source))
+    for location in (place, place / "model"):
         if (location / CARD).identity():
             card = (location / CARD).read_json()
             require_format(card.get("format") if isinstance(card, dict) else None, FORMAT, location / CARD)
-            bundle = Bundle(location, card)
-            bundle.read_weights()
-            return bundle
-    raise InputError(f"{place} is not a bundle: it holds no {CARD}; give a training run's OUT/model")
+            weights = (location / WEIGHTS).read()
+            if hashlib.sha256(weights).hexdigest() != card.get("weights_sha256"):
+                raise InputError(f"{location / WEIGHTS} is damaged, or is not the file that {CARD} describes")
+            return Bundle(location, card, weights)
+    raise InputError(
+        f"{source} is not a bundle: no {CARD}; give a training run's OUT/model, or {', '.join(SHIPPED_BUNDLES)}"
+    )
 
 
 def write_bundle(location: Location, card: Mapping[str, Any], weights: bytes) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -13,11 +12,19 @@ from infra.version import __version__
 from tasks.cohort.scans import Scan
 
 DESCRIPTION = "dataset_description.json"
-_NOT_BIDS = ("status.tsv", "*.log", "*.png", "*.html", "work", "recon", "mapping", "simulated", "evaluation", "cohort")
-
-
-def _uri(location: Location) -> str:
-    return f"s3://{quote(location.url[5:])}" if location.url.startswith("s3://") else Path(location.url).as_uri()
+_NOT_BIDS = (
+    "status.tsv",
+    "*.log",
+    "*.png",
+    "*.html",
+    "figures",
+    "work",
+    "recon",
+    "mapping",
+    "simulated",
+    "evaluation",
+    "cohort",
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Derivatives:
             "BIDSVersion": "1.10.0",
             "DatasetType": "derivative",
             "GeneratedBy": [{"Name": "quickmri", "Version": __version__}],
-            "DatasetLinks": before.get("DatasetLinks", {}) | {self._link: _uri(self.cohort)},
+            "DatasetLinks": before.get("DatasetLinks", {}) | {self._link: self.cohort.uri},
             "Models": before.get("Models", {}) | dict(models or {}),
         }
         if after != before:
@@ -64,8 +71,13 @@ class Derivatives:
         uris = [
             f"bids:{self._link}:{quote(scan.location.url.removeprefix(self.cohort.url).lstrip('/'))}"
             if self.cohort.holds(scan.location)
-            else _uri(scan.location)
+            else scan.location.uri
             for scan in sources
         ]
         (self.root / f"{stem}.json").write_json({"Sources": uris, "QuickmriVersion": __version__, **metadata})
         return [f"{stem}.nii.gz", f"{stem}.json"]
+
+    def illustrate(self, stem: str, picture: bytes) -> str:
+        """Store an image's picture for the report, and return its path."""
+        (self.root / (path := f"figures/{stem.rpartition('/')[2]}.jpg")).write(picture)
+        return path

@@ -1,26 +1,24 @@
 """The stage runner: plan, skip finished work, fan out, retry and record, for every stage alike."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
-from infra.environment import cores
 from infra.errors import InputError, reason
-from infra.executors import Executor, Failure, inline
-from infra.ray_cluster import cluster_size, on_ray_cluster, ray_session
+from infra.executors import Failure
+from infra.logs import LOG, logged_to
 from infra.records import Record, digest, identities, read_records
 from infra.storage import Location, locate
 from tasks.cohort.scans import Exam
+from tasks.engines import Engine, Engines
+from tasks.observer import Observer
 from tasks.settings import RunOptions
 from tasks.status import Row, Status, write_status
 
-ATTEMPTS = 2
+ATTEMPTS = 3
+LOCK = ".quickmri.lock"
 Job = TypeVar("Job")
-Engine = Literal["inline", "dask", "ray", "ray-gpu"]
 
 
 @dataclass(frozen=True)
@@ -72,34 +70,52 @@ class _Recorded:
         return record
 
 
-@contextmanager
-def progress_bar(
-    title: str, total: float, counted: bool = True, hidden: bool = False
-) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes how much is complete."""
-    columns = [*Progress.get_default_columns(), *([MofNCompleteColumn()] if counted else [])]
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2, disable=hidden) as progress:
-        bar = progress.add_task(title, total=total)
-        yield lambda completed: progress.update(bar, completed=completed)
-
-
 class Run(ExitStack):
-    """One invocation: its locations, its status rows, and the clusters that it starts when needed."""
+    """One invocation: its locations, its clusters, and what it has to report."""
 
-    def __init__(self, out: Location, options: RunOptions) -> None:
+    def __init__(self, out: Location, options: RunOptions, observer: Observer | None = None) -> None:
         super().__init__()
-        self.out, self.options = out, options
+        self.out, self.options, self.observer = out, options, observer or Observer()
         self.work = locate(options.work) if options.work else out / "work"
+        self.engines = Engines(options)
         self.rows: list[Row] = []
+        self.figures: list[tuple[str, Location, dict[str, Any]]] = []
+        """Of each finished item: its name, its stage's root, and what it measured."""
+        self.exhibits: dict[Location, str] = {}
+        """Tables and pictures for the report, with their titles."""
+        self.methods: list[str] = []
         self._noted: set[tuple[str, str, str]] = set()
-        self._ray_started = False
-        self._dask: Executor | None = None
-        self._dask_workers = 0
-        self._dask_services = self.enter_context(ExitStack())
-        self.callback(self._write_status)
+        self._held: set[Location] = set()
+
+    def begin(self) -> None:
+        """Take OUT. Until now nothing has been written, so that bad usage leaves no trace."""
+        if not self.options.dry_run:
+            self.enter_context(self.alone_in(self.out))
+            self.enter_context(logged_to(self.out / "quickmri.log"))
+            self.callback(self._write_status)
+        self.enter_context(self.engines)
+
+    @contextmanager
+    def alone_in(self, folder: Location) -> Iterator[None]:
+        if self.options.dry_run or folder in self._held:
+            yield
+            return
+        with (folder / LOCK).locked(lambda: self.observer.say(f"waiting for another run to leave {folder}")):
+            self._held.add(folder)
+            self.engines.must_see(folder / LOCK)
+            try:
+                yield
+            finally:
+                self._held.remove(folder)
+
+    def exhibit(self, title: str, location: Location) -> None:
+        self.exhibits[location] = title
+
+    def describe(self, sentence: str) -> None:
+        self.methods += [] if sentence in self.methods else [sentence]
 
     def _write_status(self) -> None:
-        if self.rows and not self.options.dry_run:
+        if self.rows:
             write_status(self.out, self.rows)
 
     def note(self, stage: str, item: Item[Any], status: Status, why: str = "") -> None:
@@ -123,35 +139,6 @@ class Run(ExitStack):
         """Where the records of a stage that writes to `root` lie, in a work area that others may share."""
         place = root.url.removeprefix(self.out.url) if self.out.holds(self.work) else root.url
         return self.work / f"records/{stage}-{digest(place)[:8]}"
-
-    def start_ray(self) -> None:
-        if not self._ray_started:
-            self._dask_services.close()
-            self._dask = None
-            self.enter_context(ray_session())
-            self._ray_started = True
-
-    def _executor(self, engine: Engine, items: int) -> Executor:
-        options, timeout = self.options, self.options.item_minutes * 60
-        if engine == "inline":
-            return inline
-        if engine != "dask":
-            self.start_ray()
-            from infra.executors.on_ray import RayExecutor
-
-            return RayExecutor(options.workers, timeout, wants_gpu=engine == "ray-gpu")
-        from infra.executors.on_dask import DaskExecutor, DaskOnRayExecutor, dask_client
-
-        if on_ray_cluster() and not options.dask_scheduler:
-            self.start_ray()
-            return DaskOnRayExecutor(options.workers or max(1, int(cluster_size()[0])))
-        workers = min(items, options.workers or cores())
-        if self._dask is None or workers > self._dask_workers:
-            self._dask_services.close()
-            self._dask_workers = workers
-            client = self._dask_services.enter_context(dask_client(options.dask_scheduler, workers))
-            self._dask = DaskExecutor(client, 1, timeout)
-        return self._dask
 
     def plan(self, stage: Stage[Job], items: Sequence[Item[Job]]) -> tuple[dict[str, Record], dict[str, str]]:
         """The items' earlier records, and for each item that must run, why."""
@@ -182,35 +169,45 @@ class Run(ExitStack):
             elif self.options.dry_run:
                 finished[item.name] = Record(item.key, {})
                 self.note(stage.name, item, "planned", due[item.name])
-        pending = {item.name: item for item in items if item.name not in finished}
-        if not pending:
-            return finished
-        try:
-            with progress_bar(stage.name, len(pending), hidden=stage.shows_own_progress) as show:
-                for count, (item, result) in enumerate(self._fan_out(stage, list(pending.values())), 1):
-                    del pending[item.name]
-                    show(count)
-                    if isinstance(result, Failure):
-                        self.note(stage.name, item, "failed", result.reason)
-                        continue
-                    finished[item.name] = result
-                    self.note(stage.name, item, "done")
-                    if item.name in earlier:
-                        for path in set(earlier[item.name].paths) - set(result.paths):
-                            (stage.root / path).delete()
-        finally:
-            for item in pending.values():
-                self.note(stage.name, item, "failed", "the run stopped before this item finished")
+        if pending := {item.name: item for item in items if item.name not in finished}:
+            try:
+                finished |= self._complete(stage, pending, earlier)
+            finally:
+                for item in pending.values():
+                    self.note(stage.name, item, "failed", "the run stopped before this item finished")
+        self.figures += [(name, stage.root, record.figures) for name, record in finished.items()]
+        return finished
+
+    def _complete(
+        self, stage: Stage[Job], pending: dict[str, Item[Job]], earlier: dict[str, Record]
+    ) -> dict[str, Record]:
+        """Items leave `pending` as they end."""
+        finished = {}
+        bar: AbstractContextManager[Callable[[float], None]] = nullcontext(lambda _: None)
+        with bar if stage.shows_own_progress else self.observer.progress(stage.name, len(pending)) as show:
+            for count, (item, result) in enumerate(self._fan_out(stage, list(pending.values())), 1):
+                del pending[item.name]
+                show(count)
+                if isinstance(result, Failure):
+                    self.note(stage.name, item, "failed", result.reason)
+                    continue
+                finished[item.name] = result
+                self.note(stage.name, item, "done")
+                if item.name in earlier:
+                    for path in set(earlier[item.name].paths) - set(result.paths):
+                        (stage.root / path).delete()
         return finished
 
     def _fan_out(self, stage: Stage[Job], items: list[Item[Job]]) -> Iterator[tuple[Item[Job], Record | Failure]]:
-        executor = self._executor(stage.engine, len(items))
-        for attempts_left in reversed(range(ATTEMPTS)):
+        for attempt in range(1, ATTEMPTS + 1):
             again = []
-            for index, result in executor(_Recorded(stage), items):
-                if isinstance(result, Failure) and result.retry and attempts_left:
+            for index, result in self.engines.executor(stage.engine, len(items), attempt > 1)(_Recorded(stage), items):
+                if isinstance(result, Failure):
+                    LOG.warning("%s %s: %s\n%s", stage.name, items[index].name, result.reason, result.details)
+                if isinstance(result, Failure) and result.retry and attempt < ATTEMPTS:
                     again.append(items[index])
                 else:
                     yield items[index], result
             if not (items := again):
                 return
+            self.observer.say(f"{stage.name}: trying {len(items)} again, the first being {items[0].name}")

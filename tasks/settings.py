@@ -1,6 +1,7 @@
 """What all stages' settings share, and the options of a run."""
 
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -8,6 +9,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -21,6 +23,12 @@ T = TypeVar("T")
 
 Place = Annotated[str, AfterValidator(absolute)]
 """A path or an s3:// URL."""
+
+SHIPPED_BUNDLES = {
+    path.parent.name: str(path.parent) for path in sorted(Path(__file__).parent.glob("shipped/*/bundle.json"))
+}
+BundleSource = Annotated[str, AfterValidator(lambda source: source if source in SHIPPED_BUNDLES else absolute(source))]
+"""The name of a shipped bundle, or a place."""
 
 Several = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
 """A list, which may be written as its only entry."""
@@ -54,7 +62,12 @@ class Settings(BaseModel):
             if names[spelled] in known:
                 raise ValueError(f"{key!r} is given twice")
             known[names[spelled]] = value
-        return known
+        return cls._completed(known)
+
+    @classmethod
+    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """With what a preset implies."""
+        return given
 
 
 def explain(error: ValidationError) -> str:
@@ -88,5 +101,11 @@ class RunOptions(Settings):
     """List what would run and why, and change nothing."""
     dask_scheduler: str | None = None
     """Address of a Dask scheduler to preprocess on."""
+    require_gpu: bool = False
+    """Stop at once where Ray has no GPU, in place of using the CPUs."""
+    settle_minutes: NonNegativeFloat = 0
+    """Leave a subject for a later run while one of its files is younger than this: it may still be arriving."""
+    ray_jobs: str | None = None
+    """Hand the run to the Ray cluster whose dashboard has this URL, and follow it."""
     item_minutes: PositiveFloat = 30
-    """An item that takes longer than this fails."""
+    """An item that takes longer than this fails. Training has no such limit."""

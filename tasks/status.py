@@ -10,6 +10,8 @@ from infra.storage import Location
 from infra.tables import read_table, write_table
 
 Status = Literal["done", "reused", "skipped", "failed", "planned"]
+SETTLE = "settle"
+"""The stage of subjects whose files may still be arriving. Waiting for them is no failure."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ def read_status(out: Location) -> list[Row]:
 
 def exit_code(rows: list[Row]) -> int:
     """0 when all is done, 1 when some items failed, 2 when the last stage achieved nothing."""
+    if rows and all(row.stage == SETTLE for row in rows):
+        return 0
     if all(row.status in ("failed", "skipped") for row in rows if row.stage == rows[-1].stage):
         return 2
     return int(any(row.status == "failed" for row in rows))

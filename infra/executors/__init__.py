@@ -1,8 +1,8 @@
 """Ways to apply one function to many items, such that a crash or a hang costs one item only."""
 
-import logging
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from infra.environment import limit_threads
@@ -13,13 +13,15 @@ from infra.errors import InputError, reason
 class Failure:
     reason: str
     retry: bool = False
+    details: str = field(default="", compare=False)
+    """A traceback, for the log."""
 
 
 CRASHED = Failure("the worker process died, perhaps out of memory", retry=True)
 
 
-def timed_out(seconds: float) -> Failure:
-    return Failure(f"no result after {seconds / 60:g} minutes (--item-minutes)")
+def timed_out(seconds: float, retry: bool = False) -> Failure:
+    return Failure(f"no result after {seconds / 60:g} minutes (--item-minutes)", retry)
 
 
 class Executor(Protocol):
@@ -36,8 +38,7 @@ def attempt(function: Callable[[Any], Any], item: Any, threads: int | None = Non
     except InputError as error:
         return Failure(reason(error))
     except Exception as error:
-        logging.getLogger(__name__).info("An item failed", exc_info=True)
-        return Failure(reason(error), retry=True)
+        return Failure(reason(error), retry=True, details=traceback.format_exc())
 
 
 def inline(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:

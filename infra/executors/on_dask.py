@@ -1,5 +1,6 @@
 """Dask: on a given scheduler, on local processes, or on the Ray cluster."""
 
+import faulthandler
 import logging
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask
@@ -82,20 +84,36 @@ class DaskExecutor:
 @dataclass(frozen=True)
 class DaskOnRayExecutor:
     workers: int
+    timeout: float
 
     def __call__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        from ray.exceptions import RayError
         from ray.util.dask import ray_dask_get
 
         def compute(item: Any) -> Any:
-            return dask.delayed(_Call(function, item, 1), name="item", pure=False)().compute(scheduler=ray_dask_get)
+            started, call = time.monotonic(), _Call(partial(_or_exit, function, self.timeout), item, 1)
+            task = dask.delayed(call, name="item", pure=False)()
+            try:
+                return task.compute(scheduler=ray_dask_get, ray_remote_args={"max_retries": 0})
+            except RayError:
+                return timed_out(self.timeout) if time.monotonic() - started > self.timeout else CRASHED
 
         pool = ThreadPoolExecutor(self.workers)
         try:
             futures = {pool.submit(compute, item): index for index, item in enumerate(items)}
             for future in as_completed(futures):
-                yield futures[future], CRASHED if future.exception() else future.result()
+                yield futures[future], future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _or_exit(function: Callable[[Any], Any], timeout: float, item: Any) -> Any:
+    """Dask cannot cancel a Ray task, so its worker ends itself; this timer needs no interpreter lock."""
+    faulthandler.dump_traceback_later(timeout, exit=True, file=2)
+    try:
+        return function(item)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class _Call:

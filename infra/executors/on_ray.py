@@ -30,6 +30,8 @@ class RayExecutor:
     workers: int | None
     timeout: float
     wants_gpu: bool = False
+    overlap: bool = False
+    """Give each actor two items at a time. One that crashes or hangs then takes the other along, to be tried again."""
 
     def _shares(self, items: int) -> tuple[int, float, float]:
         """The number of actors, and the CPUs and GPUs of each."""
@@ -45,33 +47,36 @@ class RayExecutor:
 
     def __call__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         count, cpus, gpus = self._shares(len(items))
-        kind = _Worker.options(num_cpus=cpus, num_gpus=gpus)  # type: ignore[attr-defined]
-        waiting = deque(enumerate(items))
-        idle: list[Any] = []
-        running: dict[Any, tuple[Any, int, float]] = {}
+        depth = 2 if self.overlap and len(items) > count else 1
+        kind = _Worker.options(num_cpus=cpus, num_gpus=gpus, max_concurrency=depth)  # type: ignore[attr-defined]
+        shared, waiting = ray.put(function), deque(enumerate(items))
+        actors: dict[Any, dict[Any, tuple[int, float]]] = {}
         try:
-            while waiting or running:
-                while waiting and len(running) < count:
-                    actor = idle.pop() if idle else kind.remote(function, max(1, int(cpus)))
-                    index, item = waiting.popleft()
-                    running[actor.run.remote(item)] = actor, index, time.monotonic()
-                while idle:  # Free their resources for actors that have not been placed yet.
-                    ray.kill(idle.pop())
-                ready, _ = ray.wait(list(running), timeout=1)
-                for reference in ready:
-                    actor, index, _ = running.pop(reference)
-                    try:
-                        result = ray.get(reference)
-                        idle.append(actor)
-                    except RayError:
-                        result = CRASHED
+            while waiting or actors:
+                while waiting and len(actors) < count:
+                    actors[kind.remote(shared, max(1, int(cpus)))] = {}
+                for level in range(depth):
+                    for actor, running in actors.items():
+                        if waiting and len(running) <= level:
+                            index, item = waiting.popleft()
+                            running[actor.run.remote(item)] = index, time.monotonic()
+                references = [reference for running in actors.values() for reference in running]
+                if all(actors.values()):
+                    ray.wait(references, timeout=1)
+                ready = set(ray.wait(references, num_returns=len(references), timeout=0)[0]) if references else set()
+                for actor, running in list(actors.items()):
+                    lost = None
+                    for reference in running.keys() & ready:
+                        try:
+                            yield running[reference][0], ray.get(reference)
+                            del running[reference]
+                        except RayError:
+                            lost = CRASHED
+                    if any(time.monotonic() - started > self.timeout for _, started in running.values()):
+                        lost = lost or timed_out(self.timeout, retry=depth > 1)
+                    if lost or not (running or waiting):  # An idle actor's resources may be what another waits for.
                         ray.kill(actor)
-                    yield index, result
-                for reference, (actor, index, started) in list(running.items()):
-                    if time.monotonic() - started > self.timeout:
-                        del running[reference]
-                        ray.kill(actor)
-                        yield index, timed_out(self.timeout)
+                        yield from ((index, lost) for index, _ in actors.pop(actor).values())
         finally:
-            for actor in [*idle, *(entry[0] for entry in running.values())]:
+            for actor in actors:
                 ray.kill(actor)

@@ -27,6 +27,10 @@ class Echo:
     """Signed time for which B0 and T2' have acted."""
     amplitude: float
     """Of M0, at the nominal flip angles and without relaxation."""
+    phase: float
+    """Without off-resonance."""
+    states: tuple[int, ...]
+    """Its pathway: after each pulse, transverse (1), conjugated (-1) or stored (0)."""
 
 
 @lru_cache(16)
@@ -60,6 +64,8 @@ def echoes(protocol: Protocol) -> tuple[Echo, ...]:
                 echo_time=float(paths.transverse_time[path] + since),
                 dephasing_time=float(paths.dephasing_time[path] + since),
                 amplitude=float(amplitudes[path]),
+                phase=float(np.angle(paths.constant[path])),
+                states=tuple(paths.states[path].tolist()),
             )
             found.append(echo)
     return tuple(sorted(found, key=lambda echo: (echo.train, echo.echo_time)))

@@ -74,6 +74,8 @@ def oriented_kspace(images: np.ndarray, orientation: Orientation, protocol: Prot
 
 def check_echoes(images: np.ndarray, protocol: Protocol) -> tuple[Orientation, np.ndarray]:
     """For complex images (slices, trains, i, j): the orientation that shows the echoes, and their positions."""
+    if not images.any():
+        raise EchoCheckError("the image is empty")
     images = images[:: len(images) // 8 + 1] / np.abs(images).max()
     found = {}
     for flags in product((False, True), repeat=3):

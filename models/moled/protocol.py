@@ -109,6 +109,10 @@ class Protocol:
         lines = max(train.lines for train in self.trains)
         return -(-samples // 8) * 8, -(-lines // 8) * 8
 
+    @property
+    def spacing_mm(self) -> tuple[float, float]:
+        return 1e3 * self.field_of_view[0] / self.matrix[0], 1e3 * self.field_of_view[1] / self.matrix[1]
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""

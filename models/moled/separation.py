@@ -20,9 +20,9 @@ SEARCH = 0.4
 @dataclass(frozen=True)
 class Separated:
     echoes: Tensor
-    """Each main echo's low-resolution image, shape (batch, echoes, readout, phase)."""
+    """Each main echo's low-resolution image, still on its carrier wave: (batch, echoes, readout, phase)."""
     rest: Tensor
-    """What lies outside all the windows of its train, shifted as each echo is."""
+    """What lies outside all the windows, by train."""
     positions: Tensor
     """Shape (batch, echoes, 2), in samples from the centre."""
 
@@ -42,16 +42,16 @@ def _squared_distance(positions: Tensor, shape: torch.Size) -> Tensor:
     return read[..., :, None] ** 2 + phase[..., None, :] ** 2
 
 
-def locate_echoes(power: Tensor, protocol: Protocol) -> tuple[Tensor, Tensor]:
+def locate_echoes(spectrum: Tensor, protocol: Protocol) -> tuple[Tensor, Tensor]:
     """The peak of k-space power near each main echo's nominal place: positions and heights."""
     main = main_echoes(protocol)
-    smooth = power
+    smooth = spectrum
     for _ in range(2):
         smooth = functional.avg_pool2d(smooth, 3, stride=1, padding=1)
-    nominal = torch.tensor([echo.position for echo in main], device=power.device)
-    near = _squared_distance(nominal, power.shape) <= (SEARCH * echo_distance(protocol)) ** 2
+    nominal = torch.tensor([echo.position for echo in main], device=spectrum.device)
+    near = _squared_distance(nominal, spectrum.shape) <= (SEARCH * echo_distance(protocol)) ** 2
     heights, flat = (smooth[:, [echo.train for echo in main]] * near).flatten(2).max(-1)
-    rows, columns = power.shape[-2:]
+    rows, columns = spectrum.shape[-2:]
     return torch.stack([flat // columns - rows // 2, flat % columns - columns // 2], -1), heights
 
 
@@ -62,16 +62,25 @@ def to_image(kspace: Tensor) -> Tensor:
 
 def separate(kspace: Tensor, protocol: Protocol) -> Separated:
     trains = [echo.train for echo in main_echoes(protocol)]
-    positions, _ = locate_echoes(kspace.real**2 + kspace.imag**2, protocol)
+    positions, _ = locate_echoes(power(kspace), protocol)
     spread = _squared_distance(positions, kspace.shape) / (WINDOW * echo_distance(protocol)) ** 2
     echoes = to_image(kspace[:, trains] * torch.exp(-spread.square().clamp(max=30)))
     rest = to_image(kspace).index_add(1, torch.tensor(trains, device=kspace.device), -echoes)
+    return Separated(echoes, rest, positions)
+
+
+def carriers(positions: Tensor, shape: torch.Size) -> Tensor:
+    """The waves that echoes at these places of k-space put on an image."""
     read, phase = (
-        torch.exp(-2j * torch.pi / size * positions[..., axis, None] * _offsets(size, kspace.device))
-        for axis, size in enumerate(kspace.shape[-2:])
+        torch.exp(2j * torch.pi / size * positions[..., axis, None] * _offsets(size, positions.device))
+        for axis, size in enumerate(shape[-2:])
     )
-    carriers = read[..., :, None] * phase[..., None, :]
-    return Separated(echoes * carriers, rest[:, trains] * carriers, positions)
+    return read[..., :, None] * phase[..., None, :]
+
+
+def power(values: Tensor) -> Tensor:
+    """The squared magnitude, several times faster than through `abs`."""
+    return (values * values.conj()).real
 
 
 def fit_echoes(kspace: Tensor, protocol: Protocol) -> Tensor:

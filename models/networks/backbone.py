@@ -28,12 +28,31 @@ class Backbone(nn.Module):
             nn.init.zeros_(parameter)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    @property
+    def device(self) -> torch.device:
+        return self.layers.last.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layers.last.weight.dtype
+
+    def freeze(self) -> None:
+        """For inference: fold the normalisations, and keep the weights in the precision that they are used in."""
+        if isinstance(self.layers, DenseUnet | Unet):
+            self.layers.fold()
+        self.to(dtype=_fastest_type(self.device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[-2:]
-        padded = functional.pad(images, (0, -width % self.multiple, 0, -height % self.multiple))
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=has_bfloat16(images.device)):
-            result = self.layers(padded.contiguous(memory_format=torch.channels_last))
+        if height % self.multiple or width % self.multiple:
+            images = functional.pad(images, (0, -width % self.multiple, 0, -height % self.multiple))
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.training and has_bfloat16(self.device)):
+            result = self.layers(images.to(self.dtype).contiguous(memory_format=torch.channels_last))
         return result[..., :height, :width].float()
+
+
+def _fastest_type(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if has_bfloat16(device) else torch.float16 if device.type == "cuda" else torch.float32
 
 
 def has_bfloat16(device: torch.device) -> bool:

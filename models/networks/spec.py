@@ -15,7 +15,7 @@ class NetworkSpec:
 
 
 RECON_NETWORKS = {
-    "compact": NetworkSpec("compact", (32, 48, 64), depth=1),
+    "compact": NetworkSpec("compact", (48, 64), depth=1),
     "dense-unet": NetworkSpec("dense-unet", (64,) * 4, depth=5, growth=32),
     "dense-unet-small": NetworkSpec("dense-unet", (64,) * 3, depth=5, growth=16),
     "unet": NetworkSpec("unet", (36, 72, 144, 288, 576), depth=2),

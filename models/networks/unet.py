@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Sequential:
@@ -24,6 +25,12 @@ class Unet(nn.Module):
         self.up = nn.ModuleList(nn.ConvTranspose2d(coarse, fine, 2, 2) for fine, coarse in reversed(steps))
         self.expanding = nn.ModuleList(_double(2 * fine, fine) for fine, _ in reversed(steps))
         self.last = nn.Conv2d(widths[0], outputs, 1)
+
+    def fold(self) -> None:
+        """Merge each batch norm into the convolution before it."""
+        for unit in list(self.modules()):
+            if isinstance(unit, nn.Sequential) and isinstance(unit[0], nn.Conv2d):
+                unit[0] = fuse_conv_bn_eval(unit[0], unit.pop(1))  # type: ignore[arg-type]
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.first(images)

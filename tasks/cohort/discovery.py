@@ -1,13 +1,15 @@
 """From COHORT, in any supported layout, to exams."""
 
 import re
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 from infra.errors import InputError
 from infra.storage import Location, locate
 from tasks.cohort.bids import bids_exams
 from tasks.cohort.manifest import manifest_exams
-from tasks.cohort.scans import Cohort, Exam, Scan
+from tasks.cohort.scans import Cohort, Exam, Scan, files_of
 
 _IXI_NAME = re.compile(r"(?:.*/)?(IXI\d+)-[A-Za-z]+-\d+-(PD|T2|T1)\.nii(?:\.gz)?")
 _IXI_ECHO_TIMES = {"PD": {"EchoTime": 0.008}, "T2": {"EchoTime": 0.1}, "T1": {}}
@@ -74,3 +76,19 @@ def discover_all(places: Sequence[str], participants: Sequence[str] = ()) -> lis
 
 def discover(place: str, participants: Sequence[str] = ()) -> Cohort:
     return discover_all([place], participants)[0]
+
+
+def arriving(cohort: Cohort, minutes: float) -> set[str]:
+    """The subjects with a recent file: any under their BIDS folder, or one that a manifest names."""
+    owners: dict[Location, set[str]] = defaultdict(set)
+    for exam in cohort.exams:
+        owners[cohort.root / f"sub-{exam.subject}"].add(exam.subject)
+        for location in files_of(*exam.scans):
+            owners[location].add(exam.subject)
+    since, young = time.time() - 60 * minutes, set()
+    for path in cohort.root.modified_since(since, lambda folder: folder.startswith("sub-")):
+        young |= owners.get(cohort.root / path.partition("/")[0], set())
+    for folder in {each.parent for each in owners if not each.url.startswith(f"{cohort.root.url}/sub-")}:
+        for path in folder.modified_since(since, lambda _: False):
+            young |= owners.get(folder / path, set())
+    return young

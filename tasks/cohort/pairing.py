@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from infra.errors import InputError
+from infra.records import digest
 from tasks.cohort.scans import Exam, Scan
 
 Route = Literal["maps", "pd-t2", "t2w"]
@@ -80,6 +81,11 @@ class Pair:
     @property
     def scans(self) -> list[Scan]:
         return [scan for scan in (self.t1, self.t2, self.mask) if scan]
+
+    @property
+    def fingerprint(self) -> str:
+        """Recognises the T2w scan again, wherever it is copied to, without naming it."""
+        return digest(self.t2.stem(), self.t2.identity.partition("-")[0])
 
     @property
     def is_fast(self) -> bool:

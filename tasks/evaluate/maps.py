@@ -9,21 +9,19 @@ from models.engine import map_slices
 from models.mapping import Mapper
 from models.metrics import TISSUE_LIMIT, map_errors
 from models.moled.separation import fit_echoes
+from tasks.report.drawing import sheet
+from tasks.report.pictures import moled_row
 from tasks.simulate.dataset import Dataset
 
 
 def score_maps(model: Mapper, data: Dataset, indices: np.ndarray) -> list[dict[str, Any]]:
     """One row per map for the network, and one for the fit to the separated echoes."""
-
-    def read(name: str) -> np.ndarray:
-        return np.stack([data.arrays.read(name, int(index)) for index in indices])
-
-    kspace, brain = read("kspace"), read("brain")
-    maps, uncertainty = map_slices(model, kspace)
+    kspace, brain = data.read("kspace", indices), data.read("brain", indices)
+    maps, uncertainty, _ = map_slices(model, kspace)
     fitted = np.concatenate([fit_echoes(part, data.protocol).numpy() for part in torch.from_numpy(kspace).split(16)])
     rows = []
     for number, name in enumerate(model.maps):
-        truth = read(name).astype(np.float32)
+        truth = data.read(name, indices).astype(np.float32)
         covered = (np.abs(maps[:, number] - truth) <= uncertainty[:, number])[brain & (truth < TISSUE_LIMIT)]
         common = {"map": name, "samples": len(indices)}
         rows.append(
@@ -33,3 +31,15 @@ def score_maps(model: Mapper, data: Dataset, indices: np.ndarray) -> list[dict[s
         )
         rows.append(common | {"method": "echo-fit"} | map_errors(fitted[:, number], truth, brain))
     return rows
+
+
+def samples_sheet(model: Mapper, data: Dataset, indices: np.ndarray) -> bytes:
+    rows, shown = [], indices[:3]
+    kspace, truths = data.read("kspace", shown), [data.read(name, shown).astype(np.float32) for name in model.maps]
+    for number, (scan, maps, widths, _) in enumerate(zip(kspace, *map_slices(model, kspace), strict=True)):
+        planes: dict[str, np.ndarray] = {}
+        for name, estimate, width, truth in zip(model.maps, maps, widths, truths, strict=True):
+            planes |= {name: estimate, f"{name} truth": truth[number], f"{name} uncertainty": width}
+            planes[f"{name} error"] = np.abs(estimate - truth[number]) * (truth[number] > 0)
+        rows.append(moled_row(scan, planes, data.protocol.spacing_mm))
+    return sheet(rows)

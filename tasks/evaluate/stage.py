@@ -1,4 +1,4 @@
-"""The evaluation stage: a table of scores, always with the baseline beside the model."""
+"""The evaluation of a given bundle, always with the baseline beside it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,51 +6,59 @@ from typing import Any
 import numpy as np
 
 from infra.errors import InputError
-from infra.records import Record, digest
-from infra.storage import Location
-from infra.tables import write_table
+from infra.records import digest
+from infra.storage import Location, locate
+from models.networks.spec import RECON_NETWORKS
 from tasks.bundle import Bundle
-from tasks.cohort.scans import Cohort
-from tasks.cohort.volumes import read_anatomy
+from tasks.cohort.scans import Cohort, Exam
+from tasks.evaluate.images import Case, ScoreExam, lesion_masks
+from tasks.evaluate.tables import write_map_table, write_recon_tables
 from tasks.infer.actors import ModelUser
 from tasks.infer.moled_scan import same_timing
-from tasks.preprocess.prepared import PreparedExam
+from tasks.preprocess.settings import PreprocessSettings
 from tasks.preprocess.stage import prepare
+from tasks.report import methods
 from tasks.runner import Item, Produced, Run, Stage
 from tasks.simulate.dataset import Dataset
 
 VERSION = 1
 MAX_SAMPLES = 1000
-RECON_COLUMNS = ("scan", "trained_on", "method", "region", "psnr_db", "normalised_mae", "ssim")
-MAP_COLUMNS = ("map", "method", "samples", "voxel_error", "region_error", "bias", "coverage")
 
 
-class _ScoreExam(ModelUser):
-    def __call__(self, item: Item[PreparedExam]) -> Produced:
-        from models.metrics import normalised_mae, psnr, ssim
+@dataclass(frozen=True)
+class ScoreSamples(ModelUser):
+    out: Location
+    folder: str = "figures"
 
-        exam, source = item.job.open(), item.job.pair.t2
-        result, zero_filled = self.reconstruct(exam, source)
-        if self.bundle.preprocess.recipe == "paper":
-            truth = exam.read("t2") * exam.read("gain")
-        else:
-            truth = read_anatomy(source.location)[0].arranged_like(exam.grid.affine).voxels
-        brain, measures = exam.read("mask"), {"psnr_db": psnr, "normalised_mae": normalised_mae, "ssim": ssim}
-        trained_on = item.job.key in self.bundle.card["training"]["exam_keys"]
-        rows = [
-            {"scan": item.name, "trained_on": trained_on, "method": method, "region": region}
-            | {name: measure(image, truth, mask) for name, measure in measures.items()}
-            for region, mask in (("brain", brain), ("whole", np.ones_like(brain)))
-            for method, image in (("network", result), ("zero-filled", zero_filled))
-        ]
-        return Produced([], {"rows": rows})
-
-
-class _ScoreSamples(ModelUser):
     def __call__(self, item: Item[tuple[Dataset, np.ndarray]]) -> Produced:
-        from tasks.evaluate.maps import score_maps
+        from tasks.evaluate.maps import samples_sheet, score_maps
 
-        return Produced([], {"rows": score_maps(self.model, *item.job)})
+        picture = f"{self.folder}/samples.jpg"
+        with self.model() as model:
+            (self.out / picture).write(samples_sheet(model, *item.job))
+            return Produced([picture], {"rows": score_maps(model, *item.job)})
+
+
+def cases(run: Run, cohort: Cohort, preprocess: PreprocessSettings, lesions: str | None) -> list[Item[Case]]:
+    """The cohort's full exams, preprocessed, with their lesion masks."""
+    masks = lesion_masks(locate(lesions) if lesions else cohort.root)
+    if lesions and not masks:
+        raise InputError(f"{lesions} holds no sub-*_*lesion*.nii[.gz]")
+    items = []
+    for item in prepare(run, cohort, preprocess, "full"):
+        own = masks.get(Exam(item.subject, item.session).name, {})
+        key = digest(VERSION, item.key, list(own.values()))
+        items.append(Item(item.name, Case(item.job, own), key, own, item.subject, item.session))
+    return items
+
+
+def variant_of(card: dict[str, Any]) -> dict[str, Any]:
+    names = (name for name, spec in RECON_NETWORKS.items() if list(spec.widths) == list(card["network"]["widths"]))
+    return {
+        "network": next(names, card["network"]["kind"]),
+        "inputs": card["inputs"],
+        "ratio": card["preprocess"]["ratio"],
+    }
 
 
 @dataclass(frozen=True)
@@ -59,25 +67,30 @@ class Evaluation:
     bundle: Bundle
     out: Location
 
-    def _score(self, task: str, process: Any, items: list[Item[Any]], columns: tuple[str, ...]) -> None:
-        stage = Stage("evaluate", process, "ray-gpu", self.out, self.run.records_for(f"evaluate-{task}", self.out))
-        keyed = [replace(item, key=digest(VERSION, item.key, self.bundle.key)) for item in items]
-        records: dict[str, Record] = self.run.execute(stage, keyed)
-        if records and not self.run.options.dry_run:
-            rows = [row for name in sorted(records) for row in records[name].figures["rows"]]
-            write_table(self.out / f"scores-{task}.tsv", columns, rows)
+    def _rows(self, process: Any, items: list[Item[Any]]) -> list[dict[str, Any]]:
+        self.run.describe(methods.model(self.bundle.card))
+        stage = Stage(
+            "evaluate", process, "ray-gpu", self.out, self.run.records_for(f"evaluate-{self.bundle.task}", self.out)
+        )
+        records = self.run.execute(stage, [replace(item, key=digest(item.key, self.bundle.key)) for item in items])
+        return [row for name in sorted(records) for row in records[name].figures.get("rows", ())]
 
-    def on_cohort(self, cohort: Cohort) -> None:
-        items = prepare(self.run, cohort, self.bundle.preprocess, "full")
-        self._score("recon", _ScoreExam(self.bundle), items, RECON_COLUMNS)
+    def on_cohort(self, cohort: Cohort, lesions: str | None) -> None:
+        rows = self._rows(ScoreExam(self.bundle, self.out), cases(self.run, cohort, self.bundle.preprocess, lesions))
+        if rows and not self.run.options.dry_run:
+            variant = variant_of(self.bundle.card)
+            write_recon_tables(self.run, self.out, [row | variant for row in rows], variant)
 
     def on_samples(self, data: Dataset) -> None:
         """On the samples whose templates the model was not trained on."""
         if not same_timing(data.protocol, self.bundle.protocol):
             raise InputError(f"{data.root} is {data.protocol.name}, and the model is for {self.bundle.protocol.name}")
         trained = self.bundle.card["training"]["template_keys"]
-        unseen = np.array([key not in trained for key in data.template_keys])
-        indices = np.flatnonzero(unseen[np.arange(data.samples) % len(unseen)])[:MAX_SAMPLES]
-        if not len(indices):
+        if not len(indices := data.where(lambda template: template.key not in trained)[:MAX_SAMPLES]):
             raise InputError(f"the model was trained on every template of {data.root}")
-        self._score("mapping", _ScoreSamples(self.bundle), [Item("samples", (data, indices), data.key)], MAP_COLUMNS)
+        rows = self._rows(
+            ScoreSamples(self.bundle, self.out), [Item("samples", (data, indices), digest(VERSION, data.key))]
+        )
+        if rows and not self.run.options.dry_run:
+            write_map_table(self.run, self.out, rows)
+            self.run.exhibit("Unseen simulated scans", self.out / "figures/samples.jpg")

@@ -53,6 +53,10 @@ def _timing(protocol: Protocol) -> np.ndarray:
     return np.array([(echo.echo_time, abs(echo.dephasing_time)) for echo in main_echoes(protocol)])
 
 
+def echo_times(protocol: Protocol) -> np.ndarray:
+    return _timing(protocol)[:, 0]
+
+
 def _close(first: np.ndarray, second: np.ndarray) -> bool:
     return first.shape == second.shape and bool(np.abs(first - second).max() <= ECHO_TIME_TOLERANCE)
 
@@ -79,7 +83,7 @@ def require_protocol(parts: dict[str, Scan], protocol: Protocol, vouched: bool) 
             ):
                 raise InputError(f"{scan.location}: its protocol is {name!r}, and the model is for {protocol.name!r}")
         if (times := metadata.get("MOLEDEchoTimes")) is not None:
-            stated, expected = True, _timing(protocol)[:, 0]
+            stated, expected = True, echo_times(protocol)
             first_train = expected[: sum(echo.train == 0 for echo in main_echoes(protocol))]
             try:
                 given = np.sort(np.array(times, float).ravel())

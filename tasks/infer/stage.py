@@ -16,6 +16,7 @@ from tasks.infer.moled_scan import same_timing, suffix_of
 from tasks.infer.settings import InferSettings
 from tasks.preprocess.prepared import PreparedExam
 from tasks.preprocess.stage import prepare
+from tasks.report import methods
 from tasks.runner import Item, Run, Stage
 from tasks.simulate.protocol_files import load_protocol
 
@@ -51,8 +52,8 @@ def _moled_items(run: Run, cohort: Cohort, bundle: Bundle, settings: InferSettin
 
 
 def _remove_results(out: Location, kinds: list[str]) -> None:
-    result = re.compile(rf".*_desc-(recon|uncertainty)_({'|'.join(kinds)})\.(json|nii\.gz)")
-    for path in filter(result.fullmatch, out.files(lambda folder: folder.startswith("sub-"))):
+    result = re.compile(rf".*_desc-(recon|uncertainty)_({'|'.join(kinds)})\.(json|nii\.gz|jpg)")
+    for path in filter(result.fullmatch, out.files(lambda folder: folder.startswith(("sub-", "figures")))):
         (out / path).delete()
 
 
@@ -73,9 +74,11 @@ def infer(run: Run, cohort: Cohort, bundle: Bundle, settings: InferSettings, out
         items, process = _moled_items(run, cohort, bundle, settings), Map(bundle, derivatives, bool(settings.protocol))
     if not items:
         return
+    run.describe(methods.model(bundle.card))
     if not run.options.dry_run:
         if foreign:
             _remove_results(out, foreign)
         derivatives.write_description(dict.fromkeys(kinds, bundle.key))
     stage: Stage[Any] = Stage("infer", process, "ray-gpu", out, run.records_for(f"infer-{'-'.join(kinds)}", out))
-    run.execute(stage, [replace(item, key=digest(VERSION, item.key, bundle.key)) for item in items])
+    items = [replace(item, key=digest(VERSION, item.key, bundle.key)) for item in items]
+    run.execute(stage, items)

@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
@@ -36,10 +35,10 @@ def brain_mask(t1: Volume, source: Location) -> tuple[np.ndarray, bool]:
     """The mask on the T1w's grid, and whether the image was already stripped."""
     upright = t1.arranged_like(np.eye(4))
     try:
-        found = _extractor().run(nib.Nifti1Image(upright.voxels, upright.affine))[1]
+        found = _extractor().postprocess(_extractor().run_model(upright.voxels) > 0.5)
     except (AssertionError, ValueError):
         raise InputError(f"{source}: no brain found in it") from None
-    mask = upright.holding(np.asarray(found.dataobj) > 0).arranged_like(t1.affine).voxels
+    mask = upright.holding(found).arranged_like(t1.affine).voxels
     support = t1.voxels > 0
     if np.count_nonzero(mask & support) > STRIPPED_SHARE * np.count_nonzero(support) and not support.all():
         return filled(support), True

@@ -8,6 +8,7 @@ import numpy as np
 from infra.arrays import Arrays
 from infra.nifti import write_image
 from infra.storage import Location
+from models.kspace import Band
 from tasks.cohort.pairing import Pair
 from tasks.cohort.volumes import Volume
 
@@ -18,6 +19,10 @@ class PreparedExam:
     key: str
     pair: Pair
     location: Location
+
+    @property
+    def subject(self) -> str:
+        return self.pair.t2.entities["sub"]
 
     def open(self) -> "OpenExam":
         return OpenExam(self.location)
@@ -32,8 +37,13 @@ class OpenExam(Arrays):
         return Volume(np.broadcast_to(False, shape), np.array(self.attributes["affine"]))
 
     @property
+    def band(self) -> Band:
+        readout, phase = self.attributes["band"]
+        return readout, phase
+
+    @property
     def stripped(self) -> bool:
-        return bool(self.attributes["figures"]["mask"] == "already stripped")
+        return bool(self.attributes["stripped"])
 
     def levelled(self, name: str) -> np.ndarray:
         """As the networks see it: with the brain near one, however it was normalised."""
@@ -45,4 +55,4 @@ class OpenExam(Arrays):
     def export(self, voxels: np.ndarray, location: Location) -> None:
         """Write an array of this exam in the storage order of its T2w file."""
         affine = np.array(self.attributes["stored_affine"])
-        write_image(location, self.grid.holding(voxels).arranged_like(affine).voxels, affine, self.attributes["units"])
+        write_image(location, self.grid.holding(voxels).viewed_like(affine).voxels, affine, self.attributes["units"])

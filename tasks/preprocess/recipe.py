@@ -4,6 +4,7 @@ The default under-samples first, so that transform, mask, bias field and scale c
 The paper's recipe finishes the full T2w, stripped, and under-samples it last.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from infra.errors import InputError
 from models.bias import bias_field
 from models.denoise import noise_level, non_local_means
-from models.kspace import central_lines, low_pass
+from models.kspace import Band, central_band, under_sampled
 from models.resample import sinc_resample
 from tasks.cohort.pairing import Pair
 from tasks.cohort.volumes import Volume, foreground, read_anatomy, read_slices
@@ -33,7 +34,7 @@ class Prepared:
     arrays: dict[str, np.ndarray]
     """On the T2w grid. `fast` and `t2` times `gain` are in the scan's own units."""
     acquired: Acquired
-    lines: int
+    band: Band
     figures: dict[str, Any]
     """Each step's measure of quality."""
 
@@ -81,12 +82,16 @@ def _t1_on_t2_grid(
     """The denoised T1w and the brain mask."""
     t1 = read_slices(pair.t1.location) if pair.t1 else None
     on_t1, on_t2 = _own_mask(pair, t1, t2)
-    figures["mask"] = "own" if pair.mask else "head"
+    figures |= {"mask": "own" if pair.mask else "head", "stripped": False}
     if t1 is None or pair.t1 is None:
         return np.zeros_like(t2.voxels), head_mask(t2) if on_t2 is None else on_t2
+    ours = None
     if pair.mask is None and settings.brain_extraction:
-        on_t1, stripped = brain_mask(t1, pair.t1.location)
-        figures["mask"] = "already stripped" if stripped else "deepbet"
+        on_t1, figures["stripped"] = brain_mask(t1, pair.t1.location)
+        figures["mask"] = "already stripped" if figures["stripped"] else "deepbet"
+    elif settings.brain_extraction:
+        with suppress(InputError):  # Only to compare with: a head that we cannot mask is why users bring their own.
+            ours, figures["stripped"] = brain_mask(t1, pair.t1.location)
     on_t1 = head_mask(t1) if on_t1 is None else on_t1
     if settings.denoise:
         t1 = _denoised(t1, figures, "T1w")
@@ -103,6 +108,9 @@ def _t1_on_t2_grid(
     figures["T2w_to_T1w"] = np.linalg.inv(t1_to_t2).round(6).tolist()
     moved = Volume(t1.voxels, t1_to_t2 @ t1.affine)
     mask = linear_resample(moved.holding(on_t1), t2) > 0.5 if on_t2 is None else on_t2
+    if ours is not None:
+        ours = linear_resample(moved.holding(ours), t2) > 0.5
+        figures["mask_dice"] = float(2 * (ours & mask).sum() / max(1, ours.sum() + mask.sum()))
     return sinc_resample(moved.voxels, np.linalg.solve(moved.affine, t2.affine), t2.voxels.shape), mask
 
 
@@ -113,11 +121,13 @@ def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
     figures: dict[str, Any] = {}
     acquired = read_t2(pair.t2, pair.is_fast)
     t2 = acquired.volume
-    lines = acquired.lines or central_lines(t2.voxels.shape[2], settings.ratio)
+    band = acquired.band or central_band(t2.voxels.shape, settings.ratio, settings.box)
     # A fast scan is never denoised: that would change the measured band, which the result has to keep.
-    guide = t2 if pair.is_fast or paper else t2.holding(np.abs(low_pass(t2.voxels, lines)))
-    t1, mask = _t1_on_t2_grid(pair, guide, lines, settings, figures)
+    guide = t2 if pair.is_fast or paper else t2.holding(under_sampled(t2.voxels, band))
+    t1, mask = _t1_on_t2_grid(pair, guide, band[1], settings, figures)
     figures["brain_litres"] = int(mask.sum()) * t2.voxel_litres
+    if pair.mask and mask.any():
+        figures["mask_outside_head"] = float(1 - head_mask(guide)[mask].mean())
     if settings.denoise and not pair.is_fast:
         t2 = _denoised(t2, figures, "T2w")
 
@@ -127,5 +137,5 @@ def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
     arrays = {"t1": t1 * mask if paper else t1, "mask": mask, "gain": gain}
     if not pair.is_fast:
         arrays["t2"] = t2.voxels / gain * mask if paper else t2.voxels / gain
-    arrays["fast"] = np.abs(low_pass(arrays["t2"], lines)) if paper else guide.voxels / gain
-    return Prepared(arrays, acquired, lines, figures)
+    arrays["fast"] = under_sampled(arrays["t2"], band) if paper else guide.voxels / gain
+    return Prepared(arrays, acquired, band, figures)

@@ -6,12 +6,16 @@ from pydantic import Field
 
 from tasks.settings import Settings, Several
 
+Ratio = Annotated[float, Field(ge=2, le=16)]
+
 
 class PreprocessSettings(Settings):
     recipe: Literal["default", "paper"] = "default"
     """'default' under-samples first and learns nothing from the full T2w. 'paper' under-samples last."""
-    ratio: Annotated[float, Field(ge=2, le=16)] = 8
+    ratio: Ratio = 8.0
     """Full T2w scans are under-sampled to one line in this many."""
+    box: bool = False
+    """Keep a central box of k-space, as a 3D scan can, in place of central lines."""
     denoise: bool = True
     """Non-local means."""
     registration: bool = True

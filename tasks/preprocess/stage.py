@@ -12,6 +12,7 @@ from tasks.derivatives import Derivatives
 from tasks.preprocess.prepared import PreparedExam
 from tasks.preprocess.settings import PreprocessSettings
 from tasks.preprocess.worker import Export, Prepare, store_path
+from tasks.report import methods
 from tasks.runner import Item, Run, Stage
 
 VERSION = 1
@@ -55,9 +56,11 @@ def prepare(
     run: Run, cohort: Cohort, settings: PreprocessSettings, wanted: Wanted, allow_missing_t1: bool = False
 ) -> list[Item[PreparedExam]]:
     """Bring a cohort's scans into the work area, and return those that are there as items for the next stage."""
+    run.describe(methods.preprocessing(settings))
     items = _items(run, cohort, settings, wanted, allow_missing_t1)
     records = run.work / f"records/preprocess-{digest(cohort.root.url, _effective(settings))[:8]}"
-    finished = run.execute(Stage("preprocess", Prepare(run.work, settings), "dask", run.work, records), items)
+    with run.alone_in(run.work):  # Runs with different OUTs can share these stores.
+        finished = run.execute(Stage("preprocess", Prepare(run.work, settings), "dask", run.work, records), items)
     return [
         Item(
             item.name,

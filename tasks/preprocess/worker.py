@@ -32,7 +32,8 @@ class Prepare:
             "affine": acquired.volume.affine.tolist(),
             "stored_affine": acquired.stored_affine.tolist(),
             "units": acquired.units,
-            "lines": prepared.lines,
+            "stripped": self.settings.recipe == "paper" or prepared.figures["stripped"],
+            "band": prepared.band,
             "levels": {name: float(np.percentile(arrays[name][arrays["mask"]], 99)) or 1.0 for name in ("t1", "fast")},
             "figures": prepared.figures,
         }
@@ -46,9 +47,11 @@ class Export:
     settings: PreprocessSettings
 
     def __call__(self, item: Item[PreparedExam]) -> Produced:
+        from tasks.report.pictures import exam_sheet
+
         pair, exam = item.job.pair, item.job.open()
         image = {
-            "SkullStripped": self.settings.recipe == "paper" or exam.stripped,
+            "SkullStripped": exam.stripped,
             "Settings": self.settings.model_dump(mode="json"),
             "Quality": exam.attributes["figures"],
         }
@@ -62,4 +65,5 @@ class Export:
             stem = pair.t2.derivative(ending)
             exam.export(exam.read(name), self.derivatives.root / f"{stem}.nii.gz")
             paths += self.derivatives.describe(stem, pair.scans, metadata)
-        return Produced(paths)
+        picture = self.derivatives.illustrate(pair.t2.derivative("desc-preproc"), exam_sheet(exam, {}))
+        return Produced([*paths, picture], {"picture": picture})

@@ -1,5 +1,6 @@
 """A simulated training set as it is stored: `samples.zarr`, and the manifest that says it is complete."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,22 +20,39 @@ MANIFEST = "simulation.json"
 
 
 @dataclass(frozen=True)
+class Template:
+    name: str
+    subject: str
+    key: str
+    slices: int
+    validation: bool
+
+
+@dataclass(frozen=True)
 class Dataset:
     root: Location
     key: str
     samples: int
     protocol: Protocol
-    template_keys: tuple[str, ...]
-    validation_templates: tuple[bool, ...]
+    templates: tuple[Template, ...]
     """Sample i takes template i modulo their number."""
     description: dict[str, Any]
+    left_out: frozenset[str] = frozenset()
+    """Subjects that are for neither training nor validation."""
 
     @cached_property
     def arrays(self) -> Arrays:
         return Arrays(self.root / STORE)
 
-    def is_validation(self, indices: np.ndarray) -> np.ndarray:
-        return np.array(self.validation_templates)[indices % len(self.validation_templates)]
+    def where(self, chosen: Callable[[Template], bool]) -> np.ndarray:
+        """The samples of the chosen templates."""
+        return np.flatnonzero(np.resize([chosen(template) for template in self.templates], self.samples))
+
+    def indices(self, held_out: bool) -> np.ndarray:
+        return self.where(lambda template: template.validation == held_out and template.subject not in self.left_out)
+
+    def read(self, name: str, indices: np.ndarray) -> np.ndarray:
+        return self.arrays.read(name, indices)
 
 
 def open_dataset(root: Location) -> Dataset:
@@ -47,7 +65,7 @@ def open_dataset(root: Location) -> Dataset:
     for path, size in manifest["files"].items():
         if stored.get(path) != size:
             raise InputError(f"{root / STORE / path} is missing or damaged; run `quickmri simulate` again")
-    keys, validation = (tuple(template[name] for template in manifest["templates"]) for name in ("key", "validation"))
-    description = {"samples": manifest["samples"], "templates": len(validation), "settings": manifest["settings"]}
+    templates = tuple(Template(**template) for template in manifest["templates"])
+    description = {"samples": manifest["samples"], "templates": len(templates), "settings": manifest["settings"]}
     protocol = Protocol.from_json(manifest["protocol"])
-    return Dataset(root, manifest["key"], manifest["samples"], protocol, keys, validation, description)
+    return Dataset(root, manifest["key"], manifest["samples"], protocol, templates, description)

@@ -9,21 +9,14 @@ from infra.arrays import Arrays
 from infra.storage import Location
 from models.moled.protocol import Protocol
 from tasks.runner import Item, Produced
-from tasks.simulate.dataset import SHARD, STORE
+from tasks.simulate.dataset import SHARD, STORE, Template
 from tasks.simulate.scanner import LABELS, Sample, grid_for, scan
 from tasks.simulate.settings import SimulateSettings
-from tasks.simulate.tissue import add_lesions, pose, vary_contrast
+from tasks.simulate.tissue import add_lesions, pose, random_tubes, vary_contrast
 
 ARRAYS = ("kspace", *LABELS, "parameters")
+ORIGIN = ("template", "slice", "lesions", "phantom", "validation")
 _opened = lru_cache(64)(lambda location, key: Arrays(location))
-
-
-@dataclass(frozen=True)
-class Template:
-    name: str
-    key: str
-    slices: int
-    validation: bool
 
 
 @dataclass(frozen=True)
@@ -54,8 +47,10 @@ class Generator:
             tissue = vary_contrast(contrast, tissue)
         if lesions := anatomy.random() < self.settings.lesion_share:
             tissue = add_lesions(anatomy, tissue)
+        if phantom := self.settings.vary_contrast and anatomy.random() < self.settings.phantom_share:
+            tissue = random_tubes(anatomy, grid_for(self.protocol))
         sample = scan(scanner, self.protocol, tissue, self.settings.nonidealities)
-        sample.parameters.update(template=number, slice=level, lesions=lesions, validation=template.validation)
+        sample.parameters.update(zip(ORIGIN, (number, level, lesions, phantom, template.validation), strict=True))
         return sample
 
     def __call__(self, item: Item[Shard]) -> Produced:

@@ -67,7 +67,9 @@ def _jittered(protocol: Protocol, limits: Nonidealities, draws: _Draws) -> Proto
             gradient = replace(gradient, read=gradient.read * read, phase=gradient.phase * phase)
         gradients.append(gradient)
     offset = -step * [draws.uniform(f"echo_offset_{axis}", limits.echo_offset) for axis in ("read", "phase")]
-    return replace(protocol, gradients=(*gradients, Gradient(first.start - 1e-9, *offset)))
+    errors = np.radians([draws.uniform(f"pulse{n}_deg", limits.pulse_phase_deg) for n in range(len(protocol.pulses))])
+    pulses = (replace(p, phase=p.phase + e * (not p.refocusing)) for p, e in zip(protocol.pulses, errors, strict=True))
+    return replace(protocol, pulses=tuple(pulses), gradients=(*gradients, Gradient(first.start - 1e-9, *offset)))
 
 
 def _conditions(limits: Nonidealities, draws: _Draws) -> Conditions:
@@ -96,6 +98,7 @@ def _phantom(tissue: Tissue, limits: Nonidealities, draws: _Draws) -> tuple[Phan
     unshimmed = rng.uniform(0.1, 0.7) * smooth(rng.uniform(1, 3))
     # The scanner tunes to the head's water line, which leaves little of a uniform offset.
     b0 = draws.within("b0_hz", limits.b0_hz, unshimmed - unshimmed[inside].mean() + blobs, inside, drift=0.25)
+    b0 += draws.uniform("b0_texture_hz", limits.b0_texture_hz) * random_field(rng, shape, rng.uniform(8, 30))
     across = draws.within("through_slice_hz", limits.through_slice_hz, 0.2 * smooth(2) + blobs, inside)
     shading = np.exp(draws.uniform("shading", limits.shading) * smooth(2))
     phase = draws.uniform("receive_phase_rad", limits.receive_phase_rad) * smooth(2)

@@ -46,6 +46,10 @@ class Nonidealities(Settings):
     """Bounds of the smooth factor on all flip angles."""
     b0_hz: Annotated[Range, _between(-1000, 1000)] = (-100, 100)
     """Bounds of the off-resonance: smooth, plus local blobs."""
+    b0_texture_hz: Annotated[Range, _between(0, 50)] = (0, 2)
+    """Standard deviation of the fine structure that tissue adds to it."""
+    pulse_phase_deg: Annotated[Range, _between(-180, 180)] = (-30, 30)
+    """Error of each excitation's phase, such as an off-centre field of view leaves."""
     shift_error: Annotated[Range, _between(-0.5, 0.5)] = (-0.05, 0.05)
     """Relative error of each shift gradient, on each axis."""
     echo_offset: Annotated[Range, _between(-16, 16)] = (-3, 3)
@@ -84,15 +88,17 @@ class SimulateSettings(Settings):
     samples: Annotated[int, Field(ge=1, le=10_000_000)]
     """How many slices to simulate. Raising it adds only the new ones."""
     templates: Place | None = None
-    """A cohort to take anatomy from. Default: built-in heads."""
+    """A cohort to take anatomy from."""
     echo_times_ms: tuple[PositiveFloat, PositiveFloat] | None = None
     """Of the PDw and T2w templates, where no sidecar gives them. IXI's file names imply 8 and 100."""
-    heads: Annotated[int, Field(ge=1, le=1000)] = 8
-    """How many built-in heads to make."""
+    heads: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """How many built-in heads to add. Default: 8 without templates, and none with."""
     lesion_share: Share = 0.5
     """Share of the samples that get lesions."""
+    phantom_share: Share = 0.1
+    """Share of the samples that show tubes in place of a head."""
     vary_contrast: bool = True
-    """Draw a new contrast and texture for each sample. Without it, labels keep the templates' values."""
+    """Draw a new contrast and texture for each sample. Without it, all keep their templates' anatomy and values."""
     seed: NonNegativeInt = 0
     """Sample i depends on this and on i alone."""
     nonidealities: Nonidealities = Nonidealities()

@@ -11,26 +11,27 @@ from models.moled.echoes import main_echoes, stays_distorted
 from models.moled.protocol import Protocol
 from tasks.cohort.pairing import template_scans
 from tasks.cohort.scans import Cohort, files_of
+from tasks.report import methods
 from tasks.runner import Item, Run, Stage
-from tasks.simulate.dataset import FORMAT, MANIFEST, SHARD, STORE
+from tasks.simulate.dataset import FORMAT, MANIFEST, SHARD, STORE, Template
 from tasks.simulate.protocol_files import load_protocol
-from tasks.simulate.samples import ARRAYS, Generator, Shard, Template
+from tasks.simulate.samples import ARRAYS, ORIGIN, Generator, Shard
 from tasks.simulate.scanner import LABELS, parameter_names
 from tasks.simulate.settings import SimulateSettings
 from tasks.simulate.templates import Source, WriteTemplate
 
 VERSION = 1
 VALIDATION_SHARE = 0.1
-_DRAWN = {"lesion_share", "vary_contrast", "seed", "nonidealities"}
+DEFAULT_HEADS = 8
+PICTURE = "samples.jpg"
+_DRAWN = {"lesion_share", "phantom_share", "vary_contrast", "seed", "nonidealities"}
 
 
 def _template_items(run: Run, settings: SimulateSettings, cohort: Cohort | None) -> list[Item[Source]]:
-    if cohort is None:
-        seeds = [settings.seed * 1000 + number for number in range(settings.heads)]
-        return [Item(f"head-{n:03}", Source("built-in", seed=s), digest(VERSION, s)) for n, s in enumerate(seeds)]
+    seeds = [settings.seed * 1000 + number for number in range(settings.heads or (0 if cohort else DEFAULT_HEADS))]
+    items = [Item(f"head-{n:03}", Source("built-in", seed=s), digest(VERSION, s)) for n, s in enumerate(seeds)]
     times = settings.echo_times_ms and (settings.echo_times_ms[0] / 1e3, settings.echo_times_ms[1] / 1e3)
-    items = []
-    for exam in cohort.exams:
+    for exam in cohort.exams if cohort else ():
         with run.examining("templates", exam):
             route, scans = template_scans(exam)
             inputs = files_of(*scans)
@@ -50,7 +51,7 @@ def _templates(run: Run, settings: SimulateSettings, cohort: Cohort | None, root
     subjects = sorted(set(owners.values()), key=digest)
     held_out = subjects[: max(1, round(VALIDATION_SHARE * len(subjects)))] if len(subjects) > 1 else []
     return tuple(
-        Template(name, records[name].key, records[name].figures.get("slices", 0), owner in held_out)
+        Template(name, owner, records[name].key, records[name].figures.get("slices", 0), owner in held_out)
         for name, owner in owners.items()
     )
 
@@ -65,7 +66,7 @@ def _prepare_store(generator: Generator, key: str, samples: int) -> Literal["kep
                 if array.shape[0] != samples:
                     array.resize((samples, *array.shape[1:]))
             return "kept"
-    names = [*parameter_names(protocol, generator.settings.nonidealities), "template", "slice", "lesions", "validation"]
+    names = [*parameter_names(protocol, generator.settings.nonidealities), *ORIGIN]
     geometry = "distorted" if stays_distorted(protocol) else "undistorted"
     group = create_group(location, {"key": key, "parameters": names, "label_geometry": geometry})
     add_array(group, "kspace", (samples, len(protocol.trains), *protocol.matrix), "complex64", SHARD)
@@ -107,6 +108,19 @@ def _manifest(generator: Generator, key: str, samples: int, records: dict[str, R
     }
 
 
+def _picture(store: Arrays, protocol: Protocol) -> bytes:
+    from tasks.report.drawing import sheet
+    from tasks.report.pictures import moled_row
+
+    scans = enumerate(store.read("kspace", slice(3)))
+    return sheet(
+        [
+            moled_row(k, {name: store.read(name, n).astype(float) for name in ("t2", "t2star")}, protocol.spacing_mm)
+            for n, k in scans
+        ]
+    )
+
+
 def _require_trainable(protocol: Protocol, settings: SimulateSettings) -> None:
     if not main_echoes(protocol):
         raise InputError(f"{settings.protocol}: no pulse's echo falls within a train; see `quickmri protocol`")
@@ -130,10 +144,15 @@ def simulate(run: Run, settings: SimulateSettings, cohort: Cohort | None, root: 
     samples = items[-1].job.stop
     if run.plan(stage, items)[1]:
         (root / MANIFEST).delete()
+        (root / PICTURE).delete()
     if _prepare_store(generator, key, samples) == "new":
         items = _shard_items(run, stage, key, samples)  # No part shard is left to build on.
     records = run.execute(stage, items)
     if len(records) < len(items):
         return False
+    if not (root / PICTURE).identity():
+        (root / PICTURE).write(_picture(Arrays(root / STORE), protocol))
+    run.describe(methods.simulation(protocol.name, samples, len(templates)))
+    run.exhibit("Simulated samples", root / PICTURE)
     (root / MANIFEST).write_json(_manifest(generator, key, samples, records))
     return True

@@ -89,3 +89,22 @@ def add_lesions(rng: np.random.Generator, tissue: Tissue) -> Tissue:
             r2_prime=(1 - share) * tissue.r2_prime + share * _log_uniform(rng, 0.5, 20),
         )
     return tissue
+
+
+def random_tubes(rng: np.random.Generator, grid: tuple[int, int]) -> Tissue:
+    """Uniform discs, in air or in a bath. Sites validate on such phantoms, and no head teaches them."""
+    x, y = np.ix_(*(np.linspace(-0.5, 0.5, size, endpoint=False) for size in grid))
+    m0, t2, r2_prime = np.zeros(grid, np.float32), np.full(grid, TYPICAL_T2, np.float32), np.zeros(grid, np.float32)
+    reach, size, spread = rng.uniform(0.28, 0.44), _log_uniform(rng, 0.025, 0.09), rng.uniform(0, 0.5)
+    discs = [(np.zeros(2), reach)] if rng.random() < 0.5 else []
+    bath = len(discs)
+    for centre in rng.uniform(-reach, reach, (rng.integers(20, 80), 2)):
+        radius = size * rng.uniform(0.85, 1.15)
+        apart = all(np.hypot(*(centre - other)) > 1.1 * (radius + its) for other, its in discs[bath:])
+        if apart and (np.hypot(*centre) + radius < reach or not discs):
+            discs.append((centre, radius))
+    for centre, radius in discs:
+        inside, time = np.hypot(x - centre[0], y - centre[1]) < radius, _log_uniform(rng, 0.015, 0.5)
+        m0[inside], t2[inside] = 1 - spread * rng.random(), time
+        r2_prime[inside] = spread * rng.random() / time
+    return Tissue(m0, t2, r2_prime, np.zeros(grid, bool), m0 > 0)

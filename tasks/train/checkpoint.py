@@ -15,6 +15,8 @@ class Progress:
     phase: int = 0
     step: int = 0
     seconds: float = 0.0
+    best_step: int = 0
+    best_loss: float | None = None
     curve: list[dict[str, float | str]] = field(default_factory=list)
 
 

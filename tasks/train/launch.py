@@ -3,7 +3,9 @@
 import tempfile
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 import ray.train
@@ -12,10 +14,7 @@ import ray.train.torch
 from infra.environment import own_signals, variables
 from infra.errors import InputError, StorageError, reason
 from infra.ray_cluster import cluster_size, node_cpus, rounded_share
-from infra.storage import Location
-from tasks.runner import progress_bar
 from tasks.train.loop import Job, train
-from tasks.train.phase import Task
 
 RESTARTS = 2
 _PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
@@ -24,7 +23,7 @@ _PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 def _worker(config: dict[str, Any]) -> None:
     job = config["job"]
     try:
-        train(job, ray.train.torch.get_device())
+        train(job, ray.train.torch.get_device(), config["threads"])
     except Exception as error:
         # Ray wraps a worker's error in pages of traceback, so the cause travels through the work area.
         (job.scratch / "error.json").write_json(reason(error))
@@ -40,14 +39,11 @@ def _scaling(workers: int | None) -> ray.train.ScalingConfig:
     return ray.train.ScalingConfig(num_workers=count, use_gpu=bool(gpus), resources_per_worker={"CPU": share})
 
 
-def launch(name: str, task: Task, card: dict[str, Any], out: Location, scratch: Location, workers: int | None) -> None:
-    scaling = _scaling(workers)
-    card = card | {"training": card["training"] | {"workers": scaling.num_workers}}
-    job = Job(task, card, out, scratch, max(1, int(scaling.resources_per_worker["CPU"])))
+def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> None:
+    scaling, scratch = _scaling(workers), job.scratch
     (scratch / "error.json").delete()
     finished = threading.Event()
     with (
-        progress_bar(name, 1, counted=False) as show,
         own_signals(),
         tempfile.TemporaryDirectory() as state,
         variables(_PROMPT),
@@ -58,11 +54,11 @@ def launch(name: str, task: Task, card: dict[str, Any], out: Location, scratch: 
                 with suppress(InputError, StorageError):
                     show((scratch / "progress.json").read_json())
 
-        threading.Thread(target=follow, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[follow], daemon=True).start()
         restarts = ray.train.FailureConfig(max_failures=RESTARTS)
         trainer = ray.train.torch.TorchTrainer(
             _worker,
-            train_loop_config={"job": job},
+            train_loop_config={"job": job, "threads": max(1, int(scaling.resources_per_worker["CPU"]))},
             scaling_config=scaling,
             run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=state, failure_config=restarts),
         )

@@ -6,73 +6,72 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from models.mapping import Mapper, MappingLoss, MaskedPretraining, features, patch_mask, to_logs
+from models.engine import map_slices
+from models.mapping import COVERAGE, Mapper, MappingLoss, cropped, to_logs
 from models.metrics import TISSUE_LIMIT
-from tasks.evaluate.maps import score_maps
+from models.pretraining import MaskedPretraining, patch_mask
+from tasks.evaluate.maps import samples_sheet, score_maps
 from tasks.simulate.dataset import SHARD, Dataset
 from tasks.train.phase import Phase
 from tasks.train.pool import Pool
 from tasks.train.settings import MappingSettings
 
-CROP = 64
+CROP = 80
 SHARDS_IN_MEMORY = 80
-MINOR_WEIGHT = 0.15
-"""Of scalp and fluid, beside brain tissue."""
-FRESH_NOISE = 0.02
-"""At most this is added, over the root mean square of the tissue, so that no sample is seen twice."""
+FLUID_WEIGHT, SCALP_WEIGHT = 0.4, 0.1
+"""Beside brain tissue."""
+FRESH_NOISE = 0.04
+"""At most this is added, over the root mean square of the scan, so that no sample is seen twice."""
+CALIBRATION_SAMPLES = 200
+FAMILIAR_SAMPLES = 2000
+
+
+def _half_turned(images: Tensor) -> Tensor:
+    """About the centre at N // 2, as conjugating k-space turns them."""
+    return images.flip(-2, -1).roll((1, 1), (-2, -1))
 
 
 class MappingBatches:
-    def __init__(self, task: "MappingTask", model: Mapper, rank: int) -> None:
-        self._data, self._model, self._size = task.data, model, task.settings.batch
-        training = np.flatnonzero(~task.data.is_validation(np.arange(task.data.samples)))
-        self._shards = np.unique(training // SHARD)
+    def __init__(self, task: "MappingTask", maps: tuple[str, ...], held_out: bool, rank: int) -> None:
+        self._data, self._maps, self._size = task.data, maps, task.settings.batch
+        self._indices = task.data.indices(held_out)[: CALIBRATION_SAMPLES if held_out else None]
+        self._shards = np.unique(self._indices // SHARD)
         self._pool = Pool(self._load, len(self._shards), SHARDS_IN_MEMORY, 10, [task.settings.seed, rank])
 
     def _load(self, number: int) -> dict[str, np.ndarray]:
-        start = int(self._shards[number]) * SHARD
-        stop = min(start + SHARD, self._data.samples)
-        training = ~self._data.is_validation(np.arange(start, stop))
-        names = ("kspace", "brain", *self._model.maps)
-        return {name: self._data.arrays.read(name, slice(start, stop))[training] for name in names}
+        indices = self._indices[self._indices // SHARD == self._shards[number]]
+        return {name: self._data.read(name, indices) for name in ("kspace", "brain", *self._maps)}
 
-    def _draw(self, step: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        shards = [self._pool.draw(step, rng) for _ in range(self._size)]
-        picks = [rng.integers(len(shard["brain"])) for shard in shards]
+    def _draw(self, step: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """A scan, and its log times with their weight."""
+        shard = self._pool.draw(step, rng)
+        pick = rng.integers(len(shard["brain"]))
+        kspace, brain, *maps = (torch.from_numpy(values[pick]) for values in shard.values())
+        times = torch.stack(maps).float()
+        weight = torch.where(times[:1] < 2 * TISSUE_LIMIT, 1, FLUID_WEIGHT).where(brain, SCALP_WEIGHT) * (times[:1] > 0)
+        labels = torch.cat([to_logs(times), weight])
+        return (kspace.conj().resolve_conj(), _half_turned(labels)) if rng.random() < 0.5 else (kspace, labels)
 
-        def stacked(name: str) -> Tensor:
-            return torch.from_numpy(np.stack([shard[name][pick] for shard, pick in zip(shards, picks, strict=True)]))
-
-        times = torch.stack([stacked(name) for name in self._model.maps], 1).float()
-        tissue = stacked("brain")[:, None] & (times[:, :1] < 1.5 * TISSUE_LIMIT)
-        return stacked("kspace"), to_logs(times), tissue.float().clamp(min=MINOR_WEIGHT) * (times[:, :1] > 0)
-
-    @staticmethod
-    def _cropped(rng: np.random.Generator, weight: Tensor, *images: Tensor) -> list[Tensor]:
-        """Around a random voxel of each head."""
-        windows = []
-        for plane in weight[:, 0].numpy():
-            centre = np.unravel_index(rng.choice(np.flatnonzero(plane == plane.max())), plane.shape)
-            corner = np.clip(np.array(centre) - CROP // 2, 0, np.maximum(0, np.array(plane.shape) - CROP))
-            windows.append([slice(start, start + CROP) for start in corner])
-        return [torch.stack([each[:, x, y] for each, (x, y) in zip(image, windows, strict=True)]) for image in images]
+    def _windows(self, step: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Whole scans, and their labels around a random voxel of tissue."""
+        kspace, labels = map(torch.stack, zip(*(self._draw(step, rng) for _ in range(self._size)), strict=True))
+        matrix, weights = np.array(labels.shape[-2:]), labels[:, -1].numpy()
+        shape = np.minimum(matrix, CROP)
+        centres = np.array([np.divmod(rng.choice(np.flatnonzero(w == w.max())), matrix[1]) for w in weights])
+        corners = torch.from_numpy(np.clip(centres - shape // 2, 0, matrix - shape))
+        labels = cropped(labels, corners, shape.tolist())
+        return kspace, corners, labels[:, :-1], labels[:, -1:]
 
     def masked_maps(self, step: int, rng: np.random.Generator) -> list[Tensor]:
-        _, logs, weight = self._draw(step, rng)
-        logs, weight = self._cropped(rng, weight, logs, weight)
+        *_, logs, weight = self._windows(step, rng)
         return [logs, weight, patch_mask(logs.shape, torch.Generator().manual_seed(int(rng.integers(2**62))))]
 
     def scans(self, step: int, rng: np.random.Generator) -> list[Tensor]:
-        kspace, logs, weight = self._draw(step, rng)
-        device = next(self._model.parameters()).device
-        size = (
-            2
-            * torch.view_as_real(kspace).flatten(1).std(1)
-            * torch.from_numpy(rng.random(len(kspace), np.float32) ** 2)
-        )
-        noise = torch.view_as_complex(torch.from_numpy(rng.standard_normal((*kspace.shape, 2), np.float32)))
-        inputs = features((kspace + FRESH_NOISE * size.view(-1, 1, 1, 1) * noise).to(device), self._model.spec)
-        return self._cropped(rng, weight, inputs, logs, weight)
+        kspace, *rest = self._windows(step, rng)
+        parts = torch.view_as_real(kspace).flatten(1)
+        sizes = FRESH_NOISE * parts.square().mean(1).sqrt() * torch.from_numpy(rng.random(len(parts), np.float32) ** 2)
+        parts += sizes[:, None] * torch.from_numpy(rng.standard_normal(parts.shape, np.float32))
+        return [kspace, *rest]
 
 
 @dataclass(frozen=True)
@@ -80,19 +79,42 @@ class MappingTask:
     settings: MappingSettings
     data: Dataset
 
+    def examples(self) -> int:
+        return len(self.data.indices(held_out=False))
+
     def phases(self, model: nn.Module, rank: int) -> list[Phase]:
         assert isinstance(model, Mapper)
-        batches = MappingBatches(self, model, rank)
-        mapping = Phase("mapping", 1.0, MappingLoss(model), batches.scans)
-        if not self.settings.pretrain:
+        training = MappingBatches(self, model.maps, False, rank)
+        validation = MappingBatches(self, model.maps, True, rank).scans if len(self.data.indices(True)) else None
+        mapping = Phase("mapping", 1.0, MappingLoss(model), training.scans, validation)
+        if not self.settings.pretrain or self.settings.start_from:
             return [mapping]
-        return [
-            Phase("pre-training", self.settings.pretrain_share, MaskedPretraining(model), batches.masked_maps),
-            mapping,
-        ]
+        share = self.settings.pretrain_share
+        return [Phase("pre-training", share, MaskedPretraining(model), training.masked_maps), mapping]
+
+    def calibrate(self, model: nn.Module) -> None:
+        """What training scans look like, and how wide an interval has to be to hold the truth as often as it says."""
+        assert isinstance(model, Mapper)
+        seen, unseen = (self.data.indices(held_out) for held_out in (False, True))
+        parts = np.array_split(seen[:FAMILIAR_SAMPLES], -(-len(seen[:FAMILIAR_SAMPLES]) // SHARD))
+        scans = (torch.from_numpy(self.data.read("kspace", part)).to(model.backbone.device) for part in parts)
+        model.familiarity.fit(torch.cat([model.familiarity.traits(each) for each in scans]))
+        indices = (unseen if len(unseen) else seen)[:CALIBRATION_SAMPLES]
+        maps, widths, _ = map_slices(model, self.data.read("kspace", indices))
+        for number, name in enumerate(model.maps):
+            truth, estimate = self.data.read(name, indices), maps[:, number]
+            tissue = self.data.read("brain", indices) & (truth < TISSUE_LIMIT) & (estimate > 0)
+            if tissue.any():
+                needed = np.abs(estimate - truth)[tissue] / widths[:, number][tissue]
+                model.spread_scale[number] *= float(np.quantile(needed, COVERAGE))
 
     def scores(self, model: nn.Module) -> dict[str, float]:
         assert isinstance(model, Mapper)
-        held_out = np.flatnonzero(self.data.is_validation(np.arange(self.data.samples)))[:100]
+        held_out = self.data.indices(held_out=True)[:CALIBRATION_SAMPLES]
         rows = score_maps(model, self.data, held_out) if len(held_out) else []
-        return {f"{row['map']}_{row['method']}_{name}": row[name] for row in rows for name in ("voxel_error", "bias")}
+        names = ("voxel_error", "region_error", "bias")
+        return {f"{row['map']}_{row['method']}_{name}": row[name] for row in rows for name in names}
+
+    def picture(self, model: nn.Module) -> bytes:
+        assert isinstance(model, Mapper)
+        return samples_sheet(model, self.data, np.concatenate([self.data.indices(side) for side in (True, False)]))

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from tasks.train.settings import TrainSettings
 
+Batches = Callable[[int, np.random.Generator], Sequence[Tensor]]
+"""Gives an objective's arguments for one step. It may be sent to other processes."""
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -16,15 +19,24 @@ class Phase:
     until: float
     """The share of the budget at which it ends."""
     objective: nn.Module
-    batch: Callable[[int, np.random.Generator], Sequence[Tensor]]
-    """The objective's arguments for one step."""
+    training: Batches
+    validation: Batches | None = None
 
 
 class Task(Protocol):
     @property
     def settings(self) -> TrainSettings: ...
 
+    def examples(self) -> int:
+        """In one epoch."""
+
     def phases(self, model: nn.Module, rank: int) -> list[Phase]: ...
 
+    def calibrate(self, model: nn.Module) -> None:
+        """Measure, on the finished model, what it carries besides its weights."""
+
     def scores(self, model: nn.Module) -> dict[str, float]:
-        """Of the finished model, on data that it was not trained on."""
+        """Of the model tuned for inference, on data that it was not trained on."""
+
+    def picture(self, model: nn.Module) -> bytes:
+        """What that model makes of a few examples."""

@@ -1,6 +1,6 @@
 """The training stages. A finished training is reused, and an unfinished one resumes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,60 +9,82 @@ from infra.records import digest
 from infra.storage import Location
 from models.moled.echoes import encoded_maps, stays_distorted
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
-from tasks.bundle import CARD
-from tasks.cohort.scans import Cohort
+from tasks.bundle import CARD, Bundle, open_bundle
+from tasks.preprocess.prepared import PreparedExam
 from tasks.preprocess.settings import PreprocessSettings
-from tasks.preprocess.stage import prepare
+from tasks.report import methods
 from tasks.runner import Item, Produced, Run, Stage
 from tasks.simulate.dataset import Dataset
-from tasks.train.settings import MappingSettings, ReconSettings, TrainSettings
+from tasks.train.settings import MappingSettings, ReconSettings
 
 if TYPE_CHECKING:
-    from tasks.train.phase import Task
+    from tasks.train.loop import Job
 
 VERSION = 1
+OUTPUTS = ("model", "training.tsv", "tensorboard", "samples.jpg")
+_ARCHITECTURE = ("network", "slices", "inputs", "keeps_band", "features")
 
 
 @dataclass(frozen=True)
-class _Training:
-    run: Run
-    out: Location
+class Plan:
+    """A training, described without importing torch: a run with nothing to do should not wait for that."""
+
     card: dict[str, Any]
-    task: Callable[[], "Task"]
-    """Built late, since a run with nothing to do should not import torch."""
+    arguments: tuple[Any, ...]
+    """Of its task."""
+    start: Bundle | None
 
-    def __call__(self, item: Item[None]) -> Produced:
-        self.run.start_ray()
-        from tasks.train.launch import launch
+    @property
+    def key(self) -> str:
+        return str(self.card["training"]["key"])
 
-        scratch = self.run.work / f"training/{digest(item.key, self.out.url)}"
-        launch(f"train {self.card['task']}", self.task(), self.card, self.out, scratch, self.run.options.workers)
-        scratch.delete()
-        return Produced(["model", "training.tsv"])
+    def is_in(self, out: Location) -> bool:
+        card = out / "model" / CARD
+        return bool(card.identity()) and card.read_json().get("training", {}).get("key") == self.key
+
+    def job(self, out: Location, work: Location) -> "Job":
+        from tasks.train.loop import Job
+        from tasks.train.mapping_data import MappingTask
+        from tasks.train.recon_data import ReconTask
+
+        task = ReconTask(*self.arguments) if self.card["task"] == "recon" else MappingTask(*self.arguments)
+        scratch = work / f"training/{digest(self.key, out.url)}"
+        return Job(task, self.card, out, scratch, self.start.weights if self.start else None)
 
 
-def _train(run: Run, out: Location, settings: TrainSettings, card: dict[str, Any], task: Callable[[], "Task"]) -> bool:
+def _plan(card: dict[str, Any], settings: ReconSettings | MappingSettings, *data: Any) -> Plan:
     kind = ReconSettings if card["task"] == "recon" else MappingSettings
-    chosen = settings.model_dump(mode="json", include=kind.model_fields.keys() - {"overwrite"})
-    key = digest(VERSION, card, chosen)
-    earlier = out / "model" / CARD
-    if not settings.overwrite and earlier.identity() and earlier.read_json().get("training", {}).get("key") != key:
-        raise InputError(f"{out} holds a model trained with other settings or data; give --overwrite, or another OUT")
-    card = card | {"training": card["training"] | {"key": key, "settings": chosen}}
-    name = f"train-{card['task']}"
-    stage = Stage(
-        name, _Training(run, out, card, task), "inline", out, run.records_for(name, out), shows_own_progress=True
-    )
-    return bool(run.execute(stage, [Item("model", None, key)]))
+    chosen = settings.model_dump(mode="json", include=kind.model_fields.keys() - {"overwrite", "preset", "start_from"})
+    if start := open_bundle(settings.start_from) if settings.start_from else None:
+        if start.task != card["task"] or start.card.get("maps", []) != list(card.get("maps", [])):
+            raise InputError(f"{settings.start_from} gives other results than this training is for")
+        card = card | {name: start.card[name] for name in _ARCHITECTURE if name in card}
+        # What the first model saw stays marked as seen.
+        seen = {
+            name: [*keys, *start.card["training"][name]]
+            for name, keys in card["training"].items()
+            if name.endswith("_keys")
+        }
+        card["training"] = card["training"] | seen | {"started_from": start.card["weights_sha256"]}
+        chosen = {name: value for name, value in chosen.items() if name not in (*_ARCHITECTURE, "keep_band")}
+        if "slices" in card:
+            settings = settings.model_copy(update={"slices": card["slices"]})
+    training = card["training"] | {"key": digest(VERSION, card, chosen), "settings": chosen}
+    return Plan(card | {"training": training}, (settings, *data), start)
 
 
-def train_recon(
-    run: Run, cohorts: Sequence[Cohort], settings: ReconSettings, preprocess: PreprocessSettings, out: Location
-) -> bool:
-    """Returns whether there is a bundle."""
-    exams = [item.job for cohort in cohorts for item in prepare(run, cohort, preprocess, "full")]
-    if not exams:
-        return False
+def _validation_subjects(exams: Sequence[PreparedExam], count: int | None) -> list[str]:
+    subjects = sorted({exam.subject for exam in exams}, key=digest)
+    if count is None:
+        count = max(1, len(subjects) // 10) if len(subjects) >= 5 else 0
+    if count >= len(subjects):
+        raise InputError(f"holding out {count} of {len(subjects)} subjects for validation leaves none to train on")
+    return subjects[:count]
+
+
+def recon_plan(exams: Sequence[PreparedExam], settings: ReconSettings, preprocess: PreprocessSettings) -> Plan:
+    held_out = _validation_subjects(exams, settings.validation_subjects)
+    training, validation = ([e for e in exams if (e.subject in held_out) == side] for side in (False, True))
     card = {
         "task": "recon",
         "network": asdict(RECON_NETWORKS[settings.network]),
@@ -72,24 +94,26 @@ def train_recon(
         "preprocess": preprocess.model_dump(mode="json", exclude={"prefer"}),
         "normalisation": "each input over its 99th percentile in the brain",
         # Bundles get passed around, so they count their exams and do not name them.
-        "training": {"exams": len(exams), "exam_keys": sorted(exam.key for exam in exams)},
+        "training": {
+            "exams": len(training),
+            "validation_exams": len(validation),
+            "exam_keys": sorted(exam.pair.fingerprint for exam in training + validation),
+            "data_key": digest([[exam.key for exam in part] for part in (training, validation)]),
+        },
     }
-
-    def task() -> "Task":
-        from tasks.train.recon_data import ReconTask
-
-        return ReconTask(settings, tuple(exam.location for exam in exams), preprocess.ratio)
-
-    return _train(run, out, settings, card, task)
+    return _plan(
+        card, settings, preprocess, *(tuple(exam.location for exam in part) for part in (training, validation))
+    )
 
 
-def train_mapping(run: Run, data: Dataset, settings: MappingSettings, out: Location) -> bool:
-    """Returns whether there is a bundle."""
+def mapping_plan(data: Dataset, settings: MappingSettings) -> Plan:
     if not encoded_maps(data.protocol):
         raise InputError(f"the echoes of {data.protocol.name} encode neither T2 nor T2*; see `quickmri protocol`")
-    if all(data.validation_templates[: data.samples]):
+    if not len(data.indices(held_out=False)):
         raise InputError(f"{data.root} holds only validation samples; simulate more")
-    seen = [key for key, held_out in zip(data.template_keys, data.validation_templates, strict=True) if not held_out]
+    seen = [
+        template.key for template in data.templates if not template.validation and template.subject not in data.left_out
+    ]
     card = {
         "task": "mapping",
         "network": asdict(MAPPING_NETWORKS[settings.network]),
@@ -101,10 +125,29 @@ def train_mapping(run: Run, data: Dataset, settings: MappingSettings, out: Locat
         "training": {"data": data.description, "data_key": data.key, "template_keys": seen},
         "protocol": asdict(data.protocol),
     }
+    return _plan(card, settings, data)
 
-    def task() -> "Task":
-        from tasks.train.mapping_data import MappingTask
 
-        return MappingTask(settings, data)
+def train(run: Run, plan: Plan, out: Location, overwrite: bool) -> bool:
+    """On Ray Train. Returns whether there is a bundle."""
+    if not overwrite and (out / "model" / CARD).identity() and not plan.is_in(out):
+        raise InputError(f"{out} holds a model trained with other settings or data; give --overwrite, or another OUT")
+    name = f"train-{plan.card['task']}"
 
-    return _train(run, out, settings, card, task)
+    def process(item: Item[None]) -> Produced:
+        run.engines.start_ray()
+        from tasks.train.launch import launch
+
+        job = plan.job(out, run.work)
+        with run.observer.progress(name, 1, counted=False) as show:
+            launch(job, run.options.workers, show)
+        job.scratch.delete()
+        return Produced(OUTPUTS)
+
+    stage = Stage(name, process, "inline", out, run.records_for(name, out), shows_own_progress=True)
+    if not run.execute(stage, [Item("model", None, plan.key)]):
+        return False
+    run.describe(methods.model(plan.card))
+    run.exhibit(f"Loss of {name}", out / "training.tsv")
+    run.exhibit(f"Samples of {name}", out / "samples.jpg")
+    return True

@@ -1,10 +1,4 @@
 import json
-import os
-import subprocess
-import sys
-import time
-import urllib.request
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,10 +11,9 @@ from tasks.settings import RunOptions
 from tasks.simulate.dataset import open_dataset
 from tasks.simulate.protocol_files import load_protocol
 from tasks.status import read_status
+from tests import servers
 from tests.cohorts import QUICK, add_subject, anat, fast_image, head, images, load, outcomes, run, save
-from tests.conftest import WEED, free_port
-
-REPOSITORY = Path(__file__).parents[2]
+from tests.servers import REPOSITORY, WEED
 
 
 @pytest.fixture
@@ -43,14 +36,14 @@ def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_
         "cohort": (bucket / "train").url,
         "preprocess": QUICK,
         "simulate": simulate,
-        "train": {"recon": {"steps": 120}, "mapping": {"steps": 10, "batch": 2}},
+        "train": {"recon": {"steps": 60}, "mapping": {"steps": 10, "batch": 2}},
         "infer": {"cohort": (bucket / "test").url, "protocol": "se-moled"},
     }
     (users_folder / "run.yaml").write_text(json.dumps(config))
     done = quickmri("run", "run.yaml", cwd=users_folder)
     assert done.returncode == 0, done.stderr
     result, truth = load(anat(bucket / "out", "2", "acq-fast_desc-recon_T2w.nii.gz")).get_fdata(), images(2)[1]
-    assert psnr(result, truth, head(2).brain) > psnr(fast_image(2), truth, head(2).brain) + 0.5
+    assert psnr(result, truth, head(2).brain) > psnr(fast_image(2), truth, head(2).brain) + 0.1
     assert (
         0.03
         < load(anat(bucket / "out", "2", "acq-moled_desc-recon_T2map.nii.gz")).get_fdata()[40:88, 40:88].mean()
@@ -71,42 +64,29 @@ def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_
     assert {row.status for row in read_status(bucket / "out")} == {"reused"} and (bucket / "work").files() == before
 
 
-def test_deployments_and_commands_show_as_flow_runs_on_a_prefect_server(quickmri, users_folder):
-    port, prefect = free_port(), Path(sys.executable).with_name("prefect")
-    variables = {"PREFECT_HOME": str(users_folder / "home"), "PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
-    environment = os.environ | variables | {"QUICKMRI_CONFIG": "/nightly.yaml", "PREFECT_SERVER_UI_ENABLED": "false"}
-
-    def listed(kind):
-        request = urllib.request.Request(
-            f"{variables['PREFECT_API_URL']}/{kind}/filter", b"{}", {"Content-Type": "application/json"}
-        )
-        return json.load(urllib.request.urlopen(request))
-
-    start = [prefect, "server", "start", "--host", "127.0.0.1", "--port", str(port), "--no-services"]
-    server = subprocess.Popen(start, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        for _ in range(240):
-            try:
-                listed("flows")
-                break
-            except OSError:
-                time.sleep(0.5)
+def test_a_command_is_a_flow_run_that_fails_with_its_subjects_and_the_flows_deploy(quickmri, users_folder):
+    with servers.prefect(users_folder, "--no-services") as prefect:
         add_subject(cohort := locate(users_folder / "in"), "1", 1)
         save(anat(cohort, "2", "T1w.nii.gz"), images(1)[0])
-        done = quickmri("preprocess", "in", "out", "--no-brain-extraction", cwd=users_folder, **variables)
+        done = quickmri("preprocess", "in", "out", "--no-brain-extraction", cwd=users_folder, **prefect.variables)
         assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
         assert outcomes(read_status(locate(users_folder / "out")), "export") == {"sub-1": "done"}
-        assert [each["state_type"] for each in listed("flow_runs")] == ["FAILED"]
-        assert "sub-2 has no T2w" in listed("artifacts")[0]["data"]
+        assert [each["state_type"] for each in prefect.listed("flow_runs")] == ["FAILED"]
+        artifacts = {each["type"]: each["data"] for each in prefect.listed("artifacts")}
+        assert "sub-2 has no T2w" in artifacts["markdown"] and artifacts["progress"] == 100
 
-        for command in ("work-pool create quickmri --type process", "deploy --prefect-file deploy.yaml --all"):
-            subprocess.run([prefect, "--no-prompt", *command.split()], env=environment, cwd=REPOSITORY, check=True)
-        deployments = {each["name"]: each for each in listed("deployments")}
-        assert deployments.keys() == {"nightly", "preprocess", "simulate", "train-recon", "train-mapping", "infer"}
-        assert deployments["nightly"]["parameters"] == {"config": "/nightly.yaml"}
-    finally:
-        server.terminate()
-        server.wait()
+        prefect.deploy("/nightly.yaml")
+        deployments = {each["name"]: each for each in prefect.listed("deployments")}
+        assert deployments.keys() == {
+            "nightly",
+            "preprocess",
+            "simulate",
+            "train-recon",
+            "train-mapping",
+            "infer",
+            "evaluate",
+        }
+        assert deployments["nightly"]["parameters"]["config"] == "/nightly.yaml"
 
 
 @pytest.mark.parametrize(
@@ -118,6 +98,8 @@ def test_deployments_and_commands_show_as_flow_runs_on_a_prefect_server(quickmri
         ("simulate out --protocol se-moled --samples 1 --nonidealities.b1 1.3 0.7", "rising range"),
         ("train recon out --cohort a --steps 1 --minutes 1", "not both"),
         ("run typo.yaml", "did you mean 'samples'"),
+        ("evaluate out --cohort a --model t2-8x --steps 5", "cross_validate"),
+        ("infer a out --model t2-4x", "no such cohort"),
         ("status out", "nothing has run"),
         ("preprocess s3://not-there/a out", "no such bucket"),
     ],

@@ -53,5 +53,13 @@ def test_an_actor_serves_many_items(ray_cluster):
     assert len({process for _, process in RayExecutor(1, 60)(lambda _: os.getpid(), range(4))}) == 1
 
 
-def test_dask_runs_on_ray(ray_cluster):
-    assert dict(DaskOnRayExecutor(2)(misbehaving(), ["a", "bad"])) == {0: "a", 1: Failure("bad input")}
+def test_dask_on_ray_loses_only_the_item_at_fault(ray_cluster):
+    check_isolation(DaskOnRayExecutor(2, timeout=8))
+
+
+def test_an_actor_with_two_items_overlaps_them(ray_cluster):
+    def span(_):
+        return time.time(), time.sleep(1) or time.time()
+
+    starts, ends = zip(*dict(RayExecutor(1, 60, overlap=True)(span, range(2))).values(), strict=True)
+    assert max(starts) < min(ends)

@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -72,3 +75,28 @@ def test_yaml_keeps_labels_as_typed_and_refuses_repeated_keys(tmp_path):
     location.write(b"a: 1\na: 2\n")
     with pytest.raises(InputError, match="line 2: 'a' is given twice"):
         read_yaml(location)
+
+
+def test_a_lock_admits_one_holder_at_a_time(place, monkeypatch):
+    monkeypatch.setattr("infra.lease.RENEW_SECONDS", 0.05)
+    events = []
+
+    def hold(_):
+        with (place / "lock").locked(lambda: None):
+            events.append("in")
+            time.sleep(0.3)
+            events.append("out")
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(hold, range(3)))
+    assert events == ["in", "out"] * 3
+
+
+def test_a_dead_runs_lock_on_s3_is_taken_over(bucket, monkeypatch):
+    monkeypatch.setattr("infra.lease.RENEW_SECONDS", 0.05)
+    monkeypatch.setattr("infra.lease.STALE_SECONDS", 0.5)
+    (bucket / "lock").write(b"someone else")
+    waits = []
+    with (bucket / "lock").locked(lambda: waits.append(1)):
+        assert (bucket / "lock").read() != b"someone else"
+    assert waits == [1] and not bucket.files()

@@ -1,14 +1,19 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
 
-from models.engine import reconstruct
-from models.kspace import to_image, to_kspace
-from models.mapping import Mapper, MappingSpec, MaskedPretraining, echo_features, patch_mask
+from models.engine import reconstruct, tuned
+from models.kspace import central_band, to_image, to_kspace, under_sampled
+from models.mapping import Mapper, MappingSpec
+from models.moled.features import echo_features
+from models.moled.field_map import undistorted
 from models.moled.separation import fit_echoes
 from models.moled.signal import Phantom, simulate
 from models.networks.backbone import Backbone
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
+from models.pretraining import MaskedPretraining, patch_mask
 from models.recon import ReconSpec, Reconstructor, low_pass
 from models.training import _orthogonalised, rate_factor
 from tasks.simulate.protocol_files import load_protocol
@@ -21,9 +26,9 @@ def disturbed(model):
     return model.eval()
 
 
-def disc_kspace(protocol):
+def disc_kspace(protocol, **fields):
     x, y = np.ogrid[-128:128, -128:128]
-    signals = simulate(protocol, Phantom((np.hypot(x, y) < 80) * 1.0, 2.0, 0.08, 0.12))
+    signals = simulate(protocol, Phantom((np.hypot(x, y) < 80) * 1.0, 2.0, 0.08, 0.12, **fields))
     return np.stack([train.in_k_order(signal) for train, signal in zip(protocol.trains, signals, strict=True)])[None]
 
 
@@ -33,22 +38,76 @@ def test_sizes_are_near_the_papers(name, millions):
     assert count == pytest.approx(millions * 1e6, rel=0.08)
 
 
+@pytest.mark.parametrize("box", [False, True])
 @pytest.mark.parametrize("name", RECON_NETWORKS)
-def test_the_measured_band_survives_any_network_at_odd_sizes(name):
+def test_the_measured_band_survives_any_network_at_odd_sizes(name, box):
     model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS[name], 3, "both", keeps_band=True)))
     t1, t2 = 1 + torch.rand(2, 1, 3, 21, 45)
-    result = model(t1, low_pass(t2, 5), 5)
-    assert torch.allclose(low_pass(result, 5), low_pass(t2, 5), atol=1e-5)
-    assert not torch.allclose(result, low_pass(t2, 5), atol=1e-5)
+    band = central_band(t2.shape, 8, box)
+    fast = torch.from_numpy(under_sampled(t2.numpy(), band))
+    result = model(t1, fast, band)
+    assert torch.allclose(low_pass(result, band), fast, atol=1e-4) and not torch.allclose(result, fast, atol=1e-4)
 
 
-def test_windows_are_averaged_where_they_overlap():
+def test_windows_are_averaged_where_they_overlap_and_every_other_is_mirrored():
     model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=False)))
     t1, fast = torch.rand(2, 5, 16, 16)
-    windows = [model(t1[None, n : n + 3], fast[None, n : n + 3], 3)[0].detach() for n in range(3)]
-    volume = reconstruct(model, t1.numpy(), fast.numpy(), 3)
-    assert volume[0] == pytest.approx(windows[0][0].numpy(), abs=2e-3)
-    assert volume[2] == pytest.approx(((windows[0][2] + windows[1][1] + windows[2][0]) / 3).numpy(), abs=2e-3)
+    first, third = (model(t1[None, n : n + 3], fast[None, n : n + 3], (16, 3))[0].detach() for n in (0, 2))
+    second = model(t1[None, 1:4].flip(2), fast[None, 1:4].flip(2), (16, 3))[0].detach().flip(1)
+    volume = reconstruct(model, t1.numpy(), fast.numpy(), (16, 3))
+    assert volume[0] == pytest.approx(first[0].numpy(), abs=1e-5)
+    assert volume[2] == pytest.approx(((first[2] + second[1] + third[0]) / 3).numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["compact", "dense-unet-small", "unet"])
+def test_tuning_a_network_keeps_its_output(name, monkeypatch):
+    monkeypatch.setattr("models.networks.dense_unet.STRIP_VALUES", 2**16)
+    monkeypatch.setattr("models.networks.backbone.has_bfloat16", lambda _: False)
+    model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS[name], 3, "both", keeps_band=False)))
+    for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
+        for values in (norm.weight, norm.bias, norm.running_mean):
+            torch.nn.init.uniform_(values, -1, 1)
+        torch.nn.init.uniform_(norm.running_var, 0.5, 2)
+    images = torch.rand(2, 6, 50, 36)
+    assert torch.allclose(tuned(deepcopy(model), "cpu").backbone(images), model.backbone(images), atol=1e-4)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved():
+    model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=True)))
+    t1, fast = torch.rand(2, 20, 16, 16).numpy()
+    expected, sizes = reconstruct(model, t1, fast, (16, 3)), []
+
+    def small_memory(_, inputs):
+        sizes.append(len(inputs[0]))
+        if sizes[-1] > 2:
+            raise torch.OutOfMemoryError
+
+    model.backbone.register_forward_pre_hook(small_memory)
+    assert reconstruct(model, t1, fast, (16, 3)) == pytest.approx(expected, abs=1e-5) and max(sizes) > 2
+
+
+def test_the_displacement_is_b0_times_the_length_of_the_train():
+    protocol, (x, y) = load_protocol("gre-moled-sage"), np.ogrid[-128:128, -128:128]
+    b0 = 40 * (x / 80) ** 2 - 30 * y / 80
+    found = echo_features(torch.from_numpy(disc_kspace(protocol, b0=b0)), protocol)[0, -1].numpy()
+    inside = np.hypot(x, y)[::2, ::2] < 65
+    assert (found - b0[::2, ::2] * 128 * 0.3e-3)[inside].std() < 0.25 * (b0[::2, ::2] * 128 * 0.3e-3)[inside].std()
+
+
+def test_undistorting_inverts_a_stretch():
+    place = torch.arange(64.0).view(1, 1, 1, 64)
+    # What was at y is seen at 1.1 y - 3, so what is seen at p has moved by p - (p + 3) / 1.1.
+    restored = undistorted((place + 3) / 1.1, place - (place + 3) / 1.1)
+    assert torch.allclose(restored[..., 5:58], place[..., 5:58], atol=0.01)
+
+
+def test_secondary_echoes_show_the_flip_angle():
+    protocol = load_protocol("se-moled")
+    weak, strong = (
+        echo_features(torch.from_numpy(disc_kspace(protocol, b1=b1)), protocol)[0, -5, 64, 64] for b1 in (0.8, 1.2)
+    )
+    # Beside the main echo, a stimulated one has the amplitude sin^2(a) / (2 cos^4(a / 2)), up to a factor near one.
+    assert strong / weak == pytest.approx((np.tan(np.radians(18)) / np.tan(np.radians(12))) ** 2, rel=0.2)
 
 
 def test_the_mask_hides_half_of_the_patches_anew_each_time():

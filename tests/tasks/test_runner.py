@@ -8,6 +8,7 @@ from tasks.status import exit_code, read_status
 
 def execute(out, process, items, **options):
     with Run(out, RunOptions(**options)) as run:
+        run.begin()
         run.execute(Stage("copy", process, "inline", out, run.records_for("copy", out)), items)
     return run.rows
 

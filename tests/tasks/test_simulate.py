@@ -22,7 +22,18 @@ from tasks.train.settings import MappingSettings
 from tests.cohorts import anat, head, images, outcomes, reasons, run, save
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
-ZEROS = ("noise", "b0_hz", "shift_error", "echo_offset", "through_slice_hz", "receive_phase_rad", "shading", "fat")
+ZEROS = (
+    "noise",
+    "b0_texture_hz",
+    "pulse_phase_deg",
+    "b0_hz",
+    "shift_error",
+    "echo_offset",
+    "through_slice_hz",
+    "receive_phase_rad",
+    "shading",
+    "fat",
+)
 PERFECT = dict.fromkeys((*ZEROS, "translating_share", "rotating_share", "ghost_share"), 0) | {
     "b1": 1,
     "time_bandwidth": "ideal",
@@ -30,7 +41,13 @@ PERFECT = dict.fromkeys((*ZEROS, "translating_share", "rotating_share", "ghost_s
 
 
 def simulate(root, count, **changes):
-    section = {"protocol": "se-moled", "samples": count, "templates": (root / "in").url, "nonidealities": PERFECT}
+    section = {
+        "protocol": "se-moled",
+        "samples": count,
+        "templates": (root / "in").url,
+        "nonidealities": PERFECT,
+        "phantom_share": 0,
+    }
     return run(root / "out", simulate=section | changes)
 
 

@@ -6,42 +6,28 @@ import pytest
 import torch
 from safetensors.torch import load as load_tensors
 from scipy import signal
+from tensorboardX.proto.event_pb2 import Event
 
 from infra.errors import InputError
-from infra.executors import inline
 from infra.storage import locate
 from infra.tables import read_table
-from models.kspace import fit_matrix, to_image, to_kspace
+from models.kspace import fit_matrix, to_image, to_kspace, under_sampled
 from models.metrics import map_errors, psnr
 from models.training import Trainer
 from tasks.clean import unused
 from tasks.demo.cohort import moled_exam
-from tasks.runner import Run
 from tasks.simulate.protocol_files import load_protocol
 from tasks.status import exit_code
-from tasks.train import launch, loop
+from tasks.train import loop
 from tests.cohorts import AFFINE, QUICK, add_subject, anat, fast_image, head, images, load, outcomes, reasons, run, save
 
+pytestmark = pytest.mark.usefixtures("no_cluster")
 PROTOCOL = "gre-moled-sage"
 RECON = "acq-fast_desc-recon_T2w.nii.gz"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def in_this_process():
-    """The loop and the actors' code without Ray, which tests/flows runs them on."""
-
-    def train_here(name, task, card, out, scratch, workers):
-        loop.train(loop.Job(task, card, out, scratch, threads=2), torch.device("cpu"))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "_executor", lambda *_: inline)
-        patch.setattr(Run, "start_ray", lambda _: None)
-        patch.setattr(launch, "launch", train_here)
-        yield
-
-
 @pytest.fixture(scope="module")
-def study(tmp_path_factory, in_this_process):
+def study(tmp_path_factory, no_cluster):
     root = locate(tmp_path_factory.mktemp("study"))
     add_subject(root / "in", "1", 1)
     train = {"recon": {"steps": 100, "preprocess": QUICK}, "mapping": {"steps": 60, "batch": 4}}
@@ -107,16 +93,60 @@ def test_a_trained_model_is_reused_and_not_replaced_unasked(study, root):
     assert outcomes(retrain(study, root, steps=3, overwrite=True), "train-mapping") == {"model": "done"}
 
 
+def weights(out):
+    return load_tensors((out / "model/weights.safetensors").read())
+
+
+def test_batches_made_ahead_in_other_processes_are_the_same(study, root, monkeypatch):
+    retrain(study, root / "here", pretrain=False)
+    monkeypatch.setattr(loop, "_loaders", lambda *_: 1)
+    retrain(study, root / "ahead", pretrain=False)
+    assert torch.equal(*(weights(root / name)["backbone.layers.last.weight"] for name in ("here", "ahead")))
+
+
+def test_fine_tuning_starts_from_the_bundle_and_keeps_its_network(study, root):
+    start = study / "out/mapping"
+    retrain(study, root, steps=1, learning_rate=1e-6, start_from=start.url, network="unet")
+    assert torch.allclose(*(weights(each)["backbone.layers.last.weight"] for each in (root, start)), atol=1e-4)
+    with pytest.raises(InputError, match="other results"):
+        retrain(study, root / "other", start_from=(study / "out/recon").url)
+
+
+def test_the_best_checkpoint_is_kept_and_the_curves_reach_tensorboard(study, root, monkeypatch):
+    step, taken = Trainer.step, []
+
+    def spoiling(trainer, *arguments):
+        taken.append(step(trainer, *arguments))
+        if len(taken) == 8:
+            trainer.objective.model.backbone.layers.last.bias.data += 3
+        return taken[-1]
+
+    monkeypatch.setattr(Trainer, "step", spoiling)
+    retrain(study, root, steps=10, pretrain=False)
+    assert (root / "model/bundle.json").read_json()["training"]["kept_step"] < 8
+    assert weights(root)["backbone.layers.last.bias"].max() < 1
+    records, events = (root / "tensorboard/events.out.tfevents.quickmri").read(), []
+    while records:  # Each is a length, its checksum, an event, and its checksum.
+        length = int.from_bytes(records[:8], "little")
+        events.append(Event.FromString(records[12 : 12 + length]))
+        records = records[16 + length :]
+    losses = [value.simple_value for event in events for value in event.summary.value if value.tag == "mapping/loss"]
+    assert losses == pytest.approx(taken)
+
+
 def test_the_papers_own_settings_train_and_need_a_full_t2(study, root):
     paper = {
         "network": "dense-unet-small",
-        "augment": False,
-        "keep_band": False,
-        "optimiser": "adam",
-        "schedule": "step",
+        "preset": "paper",
     }
-    section = paper | {"steps": 2, "batch": 1, "preprocess": QUICK | {"recipe": "paper"}}
+    section = paper | {"epochs": 0.05, "batch": 1, "preprocess": QUICK | {"recipe": "paper"}}
     assert exit_code(run(root, cohort=(study / "in").url, train={"recon": section})) == 0
+    card = (root / "recon/model/bundle.json").read_json()
+    assert (card["keeps_band"], card["training"]["settings"]["learning_rate"], card["training"]["steps"]) == (
+        False,
+        1e-4,
+        2,
+    )
     with pytest.raises(InputError, match="--retrospective"):
         run(root, cohort=(study / "in").url, infer={"model": (root / "recon/model").url})
 
@@ -163,6 +193,7 @@ def test_scans_that_the_model_is_not_for_are_refused(study, root):
     for label, image in {
         "quarter": fast_image(2, 4),
         "full": images(2)[1],
+        "box": under_sampled(images(2)[1].transpose(2, 0, 1), (27, 33)).transpose(1, 2, 0),
         "axis": fast_image(2),
         "lone": fast_image(2),
     }.items():
@@ -176,6 +207,7 @@ def test_scans_that_the_model_is_not_for_are_refused(study, root):
     causes = {
         "quarter": "23 of 96 lines",
         "full": "no single under-sampled axis",
+        "box": "as central lines",
         "axis": "spectrum is wider",
         "lone": "no T1w",
     }

@@ -1,0 +1,98 @@
+"""Agreement with the CPU, a training step, and speed on a GPU: [DEVICE]. It needs only `models/`."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+
+from models.engine import map_slices, reconstruct, tuned
+from models.kspace import central_band, under_sampled
+from models.mapping import Mapper, MappingLoss, MappingSpec
+from models.moled.protocol import Gradient, Protocol, Pulse, Train
+from models.moled.signal import Phantom, simulate
+from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
+from models.recon import ReconLoss, ReconSpec, Reconstructor
+from models.training import Trainer
+
+TOLERANCE = 0.03
+"""Of the network's own contribution to the result, in half precision against the CPU's single."""
+
+
+def _protocol() -> Protocol:
+    """Four gradient echoes."""
+    step, times, directions = 1 / 0.22, (0, 0.009, 0.018, 0.027), (1, -1) * 64
+    shifts = ((-22, -31), (11, -32), (-22, -32), (-48, -16))
+    gradients = tuple(
+        Gradient(t + 0.002, read * step, phase * step) for t, (read, phase) in zip(times, shifts, strict=True)
+    )
+    train = Train(0.031, 3e-4, 2e-6, 128, step, step, directions, (0.0, 127 * step) * 64, (0.0,) * 128)
+    return Protocol("check", (0.22, 0.22), 0.004, tuple(Pulse(t, np.pi / 6) for t in times), gradients, (train,))
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    work()
+    start = time.perf_counter()
+    work()  # Results come back as numpy arrays, which waits for the device.
+    return time.perf_counter() - start
+
+
+def _check(
+    loss: Any, batch: list[torch.Tensor], apply: Callable[[Any], np.ndarray], device: str
+) -> tuple[Any, dict[str, float]]:
+    """Returns the model as tuned for the device."""
+    untrained = apply(loss.model.eval())
+    trainer = Trainer(loss.to(device).train(), "muon", 1e-3, "constant")
+    losses = [trainer.step([each.to(device) for each in batch], 0) for _ in range(20)]
+    expected, model = apply(deepcopy(loss.model).cpu().eval()), tuned(loss.model, device)
+    difference = float(np.linalg.norm(apply(model) - expected) / np.linalg.norm(expected - untrained))
+    if not (losses[-1] < losses[0] and difference < TOLERANCE):
+        raise SystemExit(f"failed: loss {losses[0]:.3g} to {losses[-1]:.3g}, difference from the CPU {difference:.3g}")
+    return model, {"loss_ratio": losses[-1] / losses[0], "difference": difference}
+
+
+def main(device: str = "cuda") -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("torch finds no GPU")
+    torch.manual_seed(0)
+    on_gpu, rng, figures = device != "cpu", np.random.default_rng(0), {}
+    t1 = 0.5 + rng.random((3, 32, 64), np.float32)
+    band = central_band(t1.shape, 8, box=False)
+    fast, large = under_sampled(t1, band), rng.random((260, 336, 336) if on_gpu else (3, 48, 48), np.float32)
+    batch = [
+        *(torch.from_numpy(each)[None] for each in (t1, fast)),
+        torch.tensor(band),
+        torch.from_numpy(t1)[None],
+        torch.ones(()),
+    ]
+    for name in ("compact", "dense-unet" if on_gpu else "dense-unet-small"):
+        loss = ReconLoss(Reconstructor(ReconSpec(RECON_NETWORKS[name], 3, "both", keeps_band=True)))
+        model, figures[name] = _check(loss, batch, lambda model: reconstruct(model, t1, fast, band), device)
+        figures[name]["seconds_per_volume"] = _seconds(lambda: reconstruct(model, large, large, (336, 41)))  # noqa: B023
+
+    protocol, disc = _protocol(), np.hypot(*np.ogrid[-128:128, -128:128]) < 80
+    kspace = (
+        protocol.trains[0].in_k_order(simulate(protocol, Phantom(disc * 1.0, 1.5, 0.08, 0.1))[0])[None, None].copy()
+    )
+    batch = [
+        torch.from_numpy(kspace),
+        torch.tensor([[48, 48]]),
+        torch.full((1, 1, 32, 32), -0.45),
+        torch.ones(1, 1, 32, 32),
+    ]
+    mapping = MappingLoss(Mapper(MappingSpec(MAPPING_NETWORKS["compact"], protocol, "echoes")))
+    mapper, figures["mapping"] = _check(mapping, batch, lambda model: map_slices(model, kspace)[0], device)
+    figures["mapping"]["seconds_per_21_slices"] = _seconds(lambda: map_slices(mapper, kspace.repeat(21, 0)))
+    print(
+        json.dumps(
+            {"device": torch.cuda.get_device_name() if on_gpu else "cpu", "volume": large.shape, **figures}, indent=2
+        )
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

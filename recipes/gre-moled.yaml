@@ -1,0 +1,13 @@
+# The shipped bundle gre-moled. docs/benchmarks.md describes the data folder.
+out: ../runs/gre-moled
+workers: 1
+
+simulate:
+  protocol: gre-moled
+  samples: 5000
+  templates: ../data/ms-raw
+  heads: 8
+
+train:
+  mapping:
+    steps: 4000

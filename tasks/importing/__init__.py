@@ -1,0 +1,1 @@
+"""From the files that MOLED scanners export to a BIDS cohort."""

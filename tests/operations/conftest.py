@@ -1,0 +1,131 @@
+"""A small study that passes every stage of both methods, and the servers to run it on."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import pytest
+
+from infra.ray_cluster import _private_home
+from infra.storage import Location, locate
+from tasks.demo.cohort import moled_exam
+from tasks.simulate.protocol_files import load_protocol
+from tests.cohorts import QUICK, add_subject, anat, load, save
+from tests.servers import BIN, eventually, free_port
+
+# What a stage leaves in the work area once it is under way, and has more to do.
+SIGNS = {
+    "preprocess": "records/preprocess",
+    "simulate": "records/simulate",
+    "train": "training/",
+    "infer": "records/infer",
+}
+
+
+@dataclass
+class Study:
+    root: Location
+    folder: object
+
+    def __post_init__(self):
+        scans, _, affine = moled_exam(2, load_protocol("se-moled"), 1)
+        for label in "123":
+            add_subject(self.root / "in", label, 1)
+            save(anat(self.root / "in", label, "acq-moled_T2w.nii"), scans, affine)
+        self.out = self.root / "out"
+
+    @property
+    def config(self):
+        config = {
+            "out": self.out.url,
+            "cohort": (self.root / "in").url,
+            "workers": 2,
+            "preprocess": QUICK,
+            "simulate": {"protocol": "se-moled", "samples": 110, "heads": 2},
+            "train": {"recon": {"steps": 40, "batch": 2}, "mapping": {"steps": 4, "batch": 2}},
+            "infer": {"protocol": "se-moled", "retrospective": True},
+        }
+        (self.root / "run.yaml").write(json.dumps(config).encode())
+        return (self.root / "run.yaml").url
+
+    def start(self, **variables):
+        with open(self.folder / "output.txt", "a") as output:
+            command = [BIN / "quickmri", "run", self.config]
+            return subprocess.Popen(
+                command, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
+            )
+
+    def reach(self, stage, process):
+        def under_way():
+            return process.poll() is not None or any(
+                path.startswith(SIGNS[stage]) for path in (self.out / "work").files()
+            )
+
+        eventually(under_way, 400)
+        assert process.poll() is None, f"the run ended before {stage}: {self.output}"
+
+    @property
+    def output(self):
+        return (self.folder / "output.txt").read_text()
+
+    def finish(self, process, **variables):
+        """By itself, or after one more run."""
+        assert process.wait(900) == 0 or self.start(**variables).wait(900) == 0, self.output
+
+    def images(self):
+        paths = (path for path in self.out.files(lambda folder: folder.startswith("sub-")) if path.endswith(".nii.gz"))
+        return {path: load(self.out / path).get_fdata() for path in paths}
+
+    def assert_results(self, expected):
+        found = self.images()
+        assert found.keys() == expected.keys() and len(found) == 18
+        for path, voxels in expected.items():
+            assert np.abs(found[path] - voxels).mean() <= 1e-3 * np.abs(voxels).mean(), path
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    study = Study(locate(folder := tmp_path_factory.mktemp("undisturbed")), folder)
+    assert study.start().wait(900) == 0, study.output
+    return study.images()
+
+
+@pytest.fixture
+def study(tmp_path, undisturbed):
+    """Afterwards, no process that it started may be left."""
+    os.environ["QUICKMRI_TEST_MARK"] = mark = str(tmp_path)
+    yield Study(locate(tmp_path), tmp_path)
+    del os.environ["QUICKMRI_TEST_MARK"]
+
+    def left():
+        marked = (each.info for each in psutil.process_iter(["environ", "cmdline", "status"]))
+        return [each["cmdline"] for each in marked if (each["environ"] or {}).get("QUICKMRI_TEST_MARK") == mark]
+
+    try:
+        eventually(lambda: not left(), 90)
+    except AssertionError:
+        pytest.fail(f"left behind: {left()}")
+
+
+@pytest.fixture
+def ray_nodes():
+    """Starts a cluster of two nodes on loopback, with the resources given to each."""
+    with _private_home():
+        from ray.cluster_utils import Cluster
+
+        clusters = []
+
+        def start(dashboard=False, **resources):
+            port = free_port()
+            clusters.append(cluster := Cluster())
+            cluster.resources, cluster.url = {"num_cpus": 1, **resources}, f"http://127.0.0.1:{port}"
+            cluster.add_node(include_dashboard=dashboard, dashboard_port=port, **cluster.resources)
+            cluster.second = cluster.add_node(**cluster.resources)
+            return cluster
+
+        yield start
+        for cluster in clusters:
+            cluster.shutdown()

@@ -1,0 +1,95 @@
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from infra.storage import locate
+from infra.tables import read_table
+from models.kspace import to_image, to_kspace
+from tasks.demo.cohort import moled_exam
+from tasks.report.page import write_report
+from tasks.runner import Run
+from tasks.settings import RunOptions
+from tasks.simulate.protocol_files import load_protocol
+from tasks.status import Row, write_status
+from tests.cohorts import QUICK, add_subject, anat, head, images, run, save
+
+pytestmark = pytest.mark.usefixtures("no_cluster")
+CHROMIUM = shutil.which("chromium")
+MARKUP = "=1+1</pre><script>document.title='run'</script>'\"<b>"
+
+
+def order(page):
+    return re.findall(r"<h3>(.*?)</h3>", page)
+
+
+def test_planted_faults_fail_or_lead(tmp_path):
+    root = locate(tmp_path)
+    for label in ("good", "swapped", "mask"):
+        add_subject(root / "in", label, 1)
+        brain = np.roll(head(1).brain, 9 * (label == "mask"), 0)
+        save(anat(root / "in", label, "desc-brain_mask.nii.gz"), np.uint8(brain))
+    save(anat(root / "in", "swapped", "T1w.nii.gz"), images(1)[0][:, ::-1, ::-1].copy())
+    scans, _, affine = moled_exam(5, load_protocol("se-moled"), 2)
+    spiked = to_kspace(scans, (0, 1))
+    spiked[100, 40, 1] = 0.3 * np.abs(spiked).max()
+    for label, voxels in (("clean", scans), ("spiked", to_image(spiked, (0, 1)))):
+        save(anat(root / "in", label, "acq-moled_T2w.nii"), voxels, affine)
+    run(root / "out", cohort=(root / "in").url, preprocess=QUICK, infer={"model": "se-moled", "protocol": "se-moled"})
+    page = (root / "out/report.html").read().decode()
+    assert set(order(page)[:3]) == {"sub-swapped", "sub-mask", "sub-spiked_acq-moled"} and len(order(page)) == 5
+    pictures = re.findall(r'src="(.*?)"', page)
+    assert len(pictures) == 4 and all((tmp_path / "out" / path).exists() for path in pictures)
+
+
+def test_the_skin_is_never_drawn(tmp_path):
+    root, drawn = locate(tmp_path), []
+    add_subject(root / "in", "1", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tasks.report.pictures.sheet", lambda rows: drawn.extend(rows) or b"")
+        run(root / "out", cohort=(root / "in").url, preprocess=QUICK)
+    heads = np.moveaxis(head(1).m0 > 0, -1, 0)
+    for panel in (panel for row in drawn for panel in row):
+        assert 0.3 < np.count_nonzero(panel.plane) / heads.sum((1, 2)).max() < 0.8
+    assert len(drawn) == 2
+
+
+@pytest.fixture
+def large_report(tmp_path):
+    made = Run(out := locate(tmp_path), RunOptions())
+    Image.new("RGB", (880, 476)).save(tmp_path / "a.jpg")
+    for number in range(2000):
+        made.rows.append(Row(str(number), "", "infer", "done", item=f"sub-{number}"))
+        made.figures.append((f"sub-{number}", out, {"novelty": number / 1000, "picture": "a.jpg"}))
+    made.rows.append(Row(MARKUP, "", "infer", "failed", MARKUP, MARKUP))
+    write_report(made, {"cohort": MARKUP})
+    write_status(out, made.rows)
+    return out
+
+
+def test_markup_and_formulas_stay_text(large_report):
+    page = (large_report / "report.html").read().decode()
+    assert page.count("<script>") == 1 and "<b>" not in page and "://" not in page
+    assert {read_table(large_report / "status.tsv")[-1][name] for name in ("subject", "reason")} == {f"'{MARKUP}"}
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the path")
+def test_a_browser_shows_the_worst_first_and_sorts(large_report, tmp_path):
+    assert order((large_report / "report.html").read().decode())[1:3] == ["sub-1999", "sub-1998"]
+    with open(tmp_path / "report.html", "a") as page:
+        page.write("<script>document.querySelector('button[value=name]').click()</script>")
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}/profile"]
+    command = [
+        CHROMIUM,
+        *flags,
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        "--dump-dom",
+        (tmp_path / "report.html").as_uri(),
+    ]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert "<title>quickmri report</title>" in shown and order(shown)[1:4] == ["sub-0", "sub-1", "sub-2"]
