@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint peers
+.PHONY: install demo test test-operations lint peers bundles bench
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+# Schedules, clusters and faults, against real servers. It takes about half an hour.
+test-operations: install
+	$(BIN)/pytest -o addopts= -ra --import-mode=importlib tests/operations
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,6 +27,21 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 # What the benchmarks compare with. Two are GPL-licensed, so they get an environment of their own.
-peers:
+peers: .peers/installed
+
+.peers/installed:
 	$(PYTHON) -m venv .peers
 	.peers/bin/pip install --quiet torch==2.13.0 antspyx==0.6.3 blochsimulator==2.9.8 MRzeroCore==1.2.0 deepbet pypulseq
+	touch $@
+
+# Trains what tasks/shipped holds, into runs/. Both this and bench need the scans in data/; see docs/benchmarks.md.
+bundles: install
+	for recipe in recipes/*.yaml; do $(BIN)/quickmri run $$recipe || exit; done
+
+bench: export QUICKMRI_TEST_DATA ?= $(CURDIR)/data
+bench: install peers
+	rm -rf runs/bench
+	$(BIN)/python -m benchmarks.preprocessing runs/bench/preprocessing
+	$(BIN)/python -m benchmarks.simulation runs/bench/simulation 2000 20000
+	$(BIN)/python -m benchmarks.inference runs/bench/inference
+	$(BIN)/python -m benchmarks.commands runs/bench/commands

@@ -76,7 +76,7 @@ def baseline(out: Path) -> dict[str, Any]:
     """The default beside a plain U-net on real and imaginary parts, at equal training time."""
     figures, unseen = {}, _unseen(out, SAGE)
     for name, settings in {"default": {}, "plain": {"network": "unet-small", "features": "complex"}}.items():
-        bundle = open_bundle(_trained(out / name, minutes=3, pretrain=False, **settings))
+        bundle = open_bundle(_trained(out / name, minutes=2, **settings))
         scores = score_maps(bundle.load(), unseen, np.arange(unseen.samples))
         figures[name] = {"steps": bundle.card["training"]["steps"], "scores": scores}
     return figures

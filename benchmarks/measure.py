@@ -45,23 +45,26 @@ class Cost:
     """Of the command and all that it starts."""
     peak_gb: float
     """Of its largest process."""
+    driver_gb: float
 
 
 def quickmri(*arguments: object) -> Cost:
     start = time.perf_counter()
     process = psutil.Popen([sys.executable, "-m", "flows", *map(str, arguments)], stdout=sys.stderr)
     used: dict[int, float] = {}
-    peak = 0
+    peaks: dict[int, float] = {}
     while process.poll() is None:
         with suppress(psutil.Error):
             for each in [process, *process.children(recursive=True)]:
                 with suppress(psutil.Error, OSError, IndexError):
                     used[each.pid] = sum(each.cpu_times()[:2])
-                    peak = max(peak, int(Path(f"/proc/{each.pid}/status").read_text().split("VmHWM:")[1].split()[0]))
-        time.sleep(0.2)
+                    kilobytes = Path(f"/proc/{each.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+                    peaks[each.pid] = int(kilobytes) * 1024 / 1e9
+        with suppress(psutil.TimeoutExpired):
+            process.wait(0.4)
     if process.returncode:
         raise SystemExit(f"quickmri {arguments[0]} exited with {process.returncode}")
-    return Cost(time.perf_counter() - start, sum(used.values()), peak * 1024 / 1e9)
+    return Cost(time.perf_counter() - start, sum(used.values()), max(peaks.values()), peaks[process.pid])
 
 
 def stages(out: Path, **sections: Any) -> None:

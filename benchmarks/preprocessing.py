@@ -135,6 +135,7 @@ def size(out: Path) -> dict[str, Any]:
             (folder / f"sub-{number}_{suffix}.json").write_text('{"PhaseEncodingDirection": "j"}')
     return {
         "large": quickmri("preprocess", _cohort(out, {"1": (t1, t2)}), out / "out"),
+        "large_infer": quickmri("infer", out / "cohort.csv", out / "out", "--model", "t2-8x", "--retrospective"),
         "check": quickmri("check", out / "many"),
     }
 

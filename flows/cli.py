@@ -51,7 +51,10 @@ _OPTIONS, _PREPROCESS = RunOptions.model_construct(), PreprocessSettings.model_c
 
 @app.command
 def demo(out: str = "demo-output", /, *, prefect: Prefect = None) -> int:
-    """Run both methods from start to end on a synthetic cohort, in about four minutes."""
+    """Run both methods from start to end on a synthetic cohort, in about three minutes.
+
+    Example: quickmri demo demo-output
+    """
     from flows.demo import run_demo
 
     return run_demo(locate(out), prefect)
@@ -255,7 +258,10 @@ def run(config: str, /, *, options: Options = _OPTIONS, prefect: Prefect = None)
 
 @app.command
 def status(out: str, /, *, as_json: Json = False) -> int:
-    """Show what the latest run in OUT did, and exit as it did."""
+    """Show what the latest run in OUT did, and exit as it did.
+
+    Example: quickmri status results --json
+    """
     rows = read_status(locate(out))
     print(json.dumps([asdict(row) for row in rows], indent=2) if as_json else "\n".join(summary(rows, most=len(rows))))
     return exit_code(rows)
@@ -263,16 +269,14 @@ def status(out: str, /, *, as_json: Json = False) -> int:
 
 @app.command
 def clean(out: str, /, *, work: str | None = None, dry_run: bool = False) -> None:
-    """Remove work data that no finished item uses, and checkpoints of unfinished trainings. Run it between runs."""
-    from tasks.clean import unused
+    """Remove work data that no finished item uses, and checkpoints of unfinished trainings.
 
-    area = locate(work) if work else locate(out) / "work"
-    sizes = unused(area)
-    for path in sizes:
-        print(area / path)
-        if not dry_run:
-            (area / path).delete()
-    print(f"{'Would free' if dry_run else 'Freed'} {sum(sizes.values()) / 1e6:.1f} MB")
+    Example: quickmri clean results --dry-run
+    """
+    from tasks.clean import clean as clean_up
+
+    removed = clean_up(locate(out), locate(work) if work else locate(out) / "work", dry_run)
+    print(*removed, f"{'Would free' if dry_run else 'Freed'} {sum(removed.values()) / 1e6:.1f} MB", sep="\n")
 
 
 def _message(error: Exception) -> str:

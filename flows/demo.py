@@ -32,7 +32,7 @@ def run_demo(out: Location, prefect: bool | None) -> int:
         "cohort": (cohort / "train").url,
         "preprocess": {},
         "simulate": {"protocol": PROTOCOL, "samples": 400, "heads": 4},
-        "train": {"recon": {"minutes": 0.4}, "mapping": {"minutes": 0.8}},
+        "train": {"recon": {"minutes": 0.4}, "mapping": {"minutes": 0.8, "pretrain": True}},
         "infer": {"cohort": (cohort / "test").url},
     }
     if code := launch(RunConfig.model_validate(config), prefect):

@@ -7,7 +7,7 @@ from functools import partial
 from flows.config import RunConfig
 from flows.remote import hand_off
 from infra.environment import private_folder, variables
-from tasks.status import Row, exit_code, summary
+from tasks.status import CLOSING, Row, exit_code, summary
 
 
 def _under_prefect(config: RunConfig) -> list[Row]:
@@ -34,7 +34,5 @@ def launch(config: RunConfig, prefect: bool | None) -> int:
     code = exit_code(rows)
     print("\n".join(summary(rows)), file=sys.stderr if code else sys.stdout)
     if rows and not config.dry_run:
-        print(
-            f"Look at {config.out}/report.html; beside it are {'the results, ' * (code < 2)}status.tsv and quickmri.log"
-        )
+        print(f"{CLOSING} {config.out}/report.html. Results, status.tsv and quickmri.log lie beside it")
     return code

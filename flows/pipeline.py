@@ -23,6 +23,7 @@ from infra.storage import Location, locate
 from tasks.bundle import Bundle, open_bundle
 from tasks.cohort.discovery import arriving, discover_all
 from tasks.cohort.scans import Cohort
+from tasks.derivatives import Derivatives
 from tasks.evaluate.folds import cross_validate_mapping, cross_validate_recon
 from tasks.evaluate.stage import Evaluation
 from tasks.infer.stage import infer
@@ -101,7 +102,10 @@ class _Stages:
         return self.cohorts(section.templates, ())[0] if section.templates else None
 
     def folder(self, named: str | None, default: str) -> Location:
-        return locate(named) if named else self.run.out / default
+        folder = locate(named) if named else self.run.out / default
+        if not self.run.out.holds(folder):
+            self.run.enter_context(self.run.alone_in(folder))
+        return folder
 
     def refuse_bad_inputs(self) -> None:
         """Before the first stage spends hours."""
@@ -109,6 +113,8 @@ class _Stages:
         for section in (config.preprocess, config.train.recon, config.infer):
             if section:
                 self.cohorts(section.cohort, section.participant_label)
+        if config.preprocess or config.infer:
+            Derivatives(self.run.out, self.run.out)  # Refuses somebody else's dataset.
         if config.simulate:
             load_protocol(config.simulate.protocol)
             self.templates(config.simulate)

@@ -1,15 +1,19 @@
 """Handing a run to a remote Ray cluster as a job, and following it."""
 
+import shlex
 import shutil
 import time
+import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from flows.config import RunConfig
 from infra.environment import private_folder, variables
 from infra.errors import InputError, StorageError
-from infra.storage import locate
-from tasks.status import Row, read_status
+from infra.storage import DiskLocation, locate
+from tasks.status import CLOSING, Row, read_status
 
 PACKAGES = ("flows", "tasks", "models", "infra")
 POLL_SECONDS = 2
@@ -17,45 +21,58 @@ SILENT_SECONDS = 120
 """A cluster that does not answer for this long is given up."""
 
 
-def hand_off(config: RunConfig, log: Callable[[str], None]) -> list[Row]:
+def _submit(config: RunConfig, command: str) -> tuple[Any, str]:
     """The job brings this installation's code. It takes its credentials from the cluster, never from here."""
     from ray.job_submission import JobSubmissionClient
 
     with private_folder() as folder, variables({"RAY_ADDRESS": str(config.ray_jobs)}):
         for name in PACKAGES:
-            shutil.copytree(
-                Path(__file__).parents[1] / name, folder / name, ignore=shutil.ignore_patterns("__pycache__")
-            )
-        (folder / "run.json").write_text(config.model_dump_json(exclude={"ray_jobs"}, exclude_none=True))
+            shutil.copytree(Path(__file__).parents[1] / name, folder / name, ignore=lambda *_: ["__pycache__"])
+        (folder / "run.json").write_text(config.model_dump_json(exclude={"ray_jobs"}, exclude_none=True), "utf-8")
         try:
             client = JobSubmissionClient(config.ray_jobs)
-            job = client.submit_job(
-                entrypoint="python -m flows run run.json --no-prefect", runtime_env={"working_dir": str(folder)}
-            )
-        except (OSError, ValueError, RuntimeError) as error:
+            return client, client.submit_job(entrypoint=command, runtime_env={"working_dir": str(folder)})
+        except Exception as error:  # Ray raises several kinds, and their text can quote a password in the URL.
             cause = "refused the job; check RAY_AUTH_TOKEN" if "auth" in str(error).lower() else "does not answer"
             raise InputError(f"the Ray cluster of --ray-jobs {cause}") from None
-    log(f"Submitted Ray job {job}")
-    shown, heard, info = 0, time.monotonic(), None
-    try:
-        while info is None or not info.status.is_terminal():
-            time.sleep(POLL_SECONDS)
-            try:
-                info, lines, heard = client.get_job_info(job), client.get_job_logs(job).splitlines(), time.monotonic()
-            except (OSError, RuntimeError):
-                if time.monotonic() - heard > SILENT_SECONDS:
-                    raise StorageError(f"the Ray cluster stopped answering; job {job} may still be running") from None
-                continue
-            for line in lines[shown:]:
-                log(line)
-            shown = len(lines)
-    except StorageError:
-        raise
-    except BaseException:
-        client.stop_job(job)
-        raise
-    # An older run's table says nothing of this one. The job ends with this line only after writing its own.
-    if not any(line.startswith("Look at ") for line in lines):
-        cause = next((line for line in reversed(lines) if line.startswith("quickmri: ")), f"it ended as {info.status}")
+
+
+def _follow(client: Any, job: str, log: Callable[[str], None]) -> list[str]:
+    """Returns the job's whole log, once it has ended."""
+    shown, heard = 0, time.monotonic()
+    while time.monotonic() - heard < SILENT_SECONDS:
+        time.sleep(POLL_SECONDS)
+        try:
+            ended, lines = client.get_job_status(job).is_terminal(), client.get_job_logs(job).splitlines()
+        except (OSError, RuntimeError):
+            continue
+        for line in lines[shown:]:
+            log(line)
+        if ended:
+            return list(lines)
+        shown, heard = len(lines), time.monotonic()
+    raise StorageError(f"the Ray cluster stopped answering; job {job} may still be running")
+
+
+def hand_off(config: RunConfig, log: Callable[[str], None]) -> list[Row]:
+    out, command = locate(config.out), "python -m flows run run.json --no-prefect"
+    with ExitStack() as stack:
+        if isinstance(out, DiskLocation):
+            (marker := out / f".{uuid.uuid4().hex}.partial").write(b"")
+            stack.callback(marker.delete)
+            refusal = shlex.quote(f"quickmri: the cluster cannot see {out}; use S3 or a shared disk")
+            command = f"test -e {shlex.quote(marker.url)} || {{ echo {refusal}; exit 2; }}; {command}"
+        client, job = _submit(config, command)
+        try:
+            log(f"Submitted Ray job {job}")
+            lines = _follow(client, job, log)
+        except StorageError:
+            raise
+        except BaseException:
+            client.stop_job(job)
+            raise
+    # An older run's table says nothing of this one.
+    if not any(line.startswith(CLOSING) for line in lines):
+        cause = next((line for line in reversed(lines) if line.startswith("quickmri: ")), "it ended early; see its log")
         raise InputError(f"Ray job {job}: {cause.removeprefix('quickmri: ')}")
-    return read_status(locate(config.out))
+    return read_status(out)

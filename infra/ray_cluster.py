@@ -27,7 +27,8 @@ def _private_home() -> Iterator[Path]:
     home = Path.home()
     with private_folder() as folder:
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        (folder / ".ray").mkdir()
+        (folder / ".ray").mkdir(0o700)
+        (folder / ".ray/auth_token").touch(0o600)
         (folder / ".ray/auth_token").write_text(secrets.token_hex(32))
         for name in (".aws", ".cache"):
             if (home / name).exists():

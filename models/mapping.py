@@ -63,7 +63,7 @@ class Mapper(nn.Module):
     def predict(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Log times and the log of their error's scale, moved back to where B0 took them from."""
         logs, log_spread = undistorted(self.backbone(inputs), inputs[:, -1:]).chunk(2, 1)
-        return logs, log_spread
+        return logs, log_spread.clamp(-5, 5)  # Nothing trains the background, where it could overflow.
 
     def forward(self, kspace: Tensor) -> tuple[Tensor, Tensor]:
         """Maps in seconds, and the half-width of their 90% interval."""

@@ -4,10 +4,10 @@ workers: 1
 
 simulate:
   protocol: gre-moled
-  samples: 5000
+  samples: 3500
   templates: ../data/ms-raw
   heads: 8
 
 train:
   mapping:
-    steps: 4000
+    steps: 3500

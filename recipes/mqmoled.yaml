@@ -4,10 +4,10 @@ workers: 1
 
 simulate:
   protocol: mqmoled
-  samples: 1000
+  samples: 600
   templates: ../data/ms-raw
   heads: 8
 
 train:
   mapping:
-    steps: 800
+    steps: 500

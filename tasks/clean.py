@@ -3,6 +3,8 @@
 from infra.errors import InputError
 from infra.records import read_records
 from infra.storage import Location
+from tasks.runner import Run
+from tasks.settings import RunOptions
 
 
 def unused(work: Location) -> dict[str, int]:
@@ -16,3 +18,16 @@ def unused(work: Location) -> dict[str, int]:
         if path.startswith(("preprocess/", "training/")) and folder not in used:
             sizes[folder] = sizes.get(folder, 0) + int(identity.partition("-")[0] or 0)
     return sizes
+
+
+def clean(out: Location, work: Location, dry_run: bool) -> dict[Location, int]:
+    """Also removes the temporary files of killed writers. It waits for a run in OUT, and returns the sizes."""
+    unused(work)  # Refuses what is no work area, before a lock is written.
+    with Run(out, RunOptions(work=work.url, dry_run=dry_run)) as run, run.alone_in(out), run.alone_in(work):
+        found = {work / path: size for path, size in unused(work).items()}
+        for path, identity in out.files().items():
+            if path.endswith(".partial") and path.rpartition("/")[2].startswith("."):
+                found[out / path] = int(identity.partition("-")[0] or 0)
+        for location in () if dry_run else found:
+            location.delete()
+    return found

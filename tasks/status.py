@@ -10,6 +10,8 @@ from infra.storage import Location
 from infra.tables import read_table, write_table
 
 Status = Literal["done", "reused", "skipped", "failed", "planned"]
+CLOSING = "Look at"
+"""How the last line of a run starts, once its table is written."""
 SETTLE = "settle"
 """The stage of subjects whose files may still be arriving. Waiting for them is no failure."""
 

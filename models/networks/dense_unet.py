@@ -1,5 +1,7 @@
 """The Dense-Unet of Xiang et al. (MICCAI 2018)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,7 +32,7 @@ class _FoldedBlock(nn.Module):
 
     def __init__(self, block: DenseBlock) -> None:
         super().__init__()
-        self.convolutions = nn.ModuleList(layer[2] for layer in block.layers)  # type: ignore[index]
+        self.convolutions: Any = nn.ModuleList(layer[2] for layer in block.layers)  # type: ignore[index]
         self.norms = nn.ParameterList(_affine(layer[0]) for layer in block.layers)  # type: ignore[index]
 
     def forward(self, *parts: Tensor) -> Tensor:

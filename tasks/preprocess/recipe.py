@@ -24,6 +24,8 @@ from tasks.preprocess.sampling import Acquired, read_t2
 from tasks.preprocess.settings import PreprocessSettings
 
 MIN_AGREEMENT = 0.05
+PRECISION_MM = 0.7
+"""Of a registration to a fast scan."""
 MIN_MASK_VOXELS = 500
 THIN_SLICES = 2.0
 """Slices up to this many voxels thick resemble their neighbours enough to be denoised with them."""
@@ -103,7 +105,10 @@ def _t1_on_t2_grid(
                 f"registration failed: {pair.t1.location} does not match {pair.t2.location.name} "
                 f"(agreement {alignment.agreement:.3f}, under {MIN_AGREEMENT}); are they of one head?"
             )
-        t1_to_t2 = alignment.t1_to_t2
+        # A stripped pair on one grid has been registered before, from full images; we only correct a clear error.
+        settled = figures["stripped"] and t1.viewed_like(t2.affine).shares_grid(t2)
+        if not settled or alignment.moved_mm > PRECISION_MM:
+            t1_to_t2 = alignment.t1_to_t2
         figures |= {"registration_mm": alignment.moved_mm, "registration_agreement": alignment.agreement}
     figures["T2w_to_T1w"] = np.linalg.inv(t1_to_t2).round(6).tolist()
     moved = Volume(t1.voxels, t1_to_t2 @ t1.affine)

@@ -92,7 +92,7 @@ class MappingSettings(TrainSettings):
     """'unet' has the paper's size."""
     features: Literal["echoes", "complex"] = "echoes"
     """The network's input: separated echoes, or the paper's real and imaginary image."""
-    pretrain: bool = True
-    """Begin with masked pre-training."""
+    pretrain: bool = False
+    """Begin with masked pre-training. It is off because it was not better on lesions or on the real scan."""
     pretrain_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The part of the budget that it takes."""

@@ -1,10 +1,16 @@
 import json
+import re
+import shlex
+import shutil
 
 import numpy as np
 import pytest
+import yaml
 
+from flows.cli import app
 from flows.config import read_config
 from infra.storage import locate
+from models.kspace import fit_matrix, to_image, to_kspace
 from models.metrics import psnr
 from tasks.demo.cohort import moled_exam
 from tasks.settings import RunOptions
@@ -36,7 +42,7 @@ def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_
         "cohort": (bucket / "train").url,
         "preprocess": QUICK,
         "simulate": simulate,
-        "train": {"recon": {"steps": 60}, "mapping": {"steps": 10, "batch": 2}},
+        "train": {"recon": {"steps": 60}, "mapping": {"steps": 10, "batch": 2, "pretrain": True}},
         "infer": {"cohort": (bucket / "test").url, "protocol": "se-moled"},
     }
     (users_folder / "run.yaml").write_text(json.dumps(config))
@@ -127,3 +133,63 @@ def test_the_example_configuration_is_valid_from_any_folder():
 def test_a_protocol_is_printed_and_plotted(quickmri, tmp_path):
     done = quickmri("protocol", "se-moled", "--plot", tmp_path / "p.png")
     assert "111.0" in done.stdout and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_manuals_commands_and_the_run_files_are_valid():
+    text = "".join(path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")])
+    commands = re.findall(r"^quickmri (.*)", text, re.MULTILINE)
+    assert len(commands) > 10
+    for command in commands:
+        app.parse_args(shlex.split(command, comments=True), exit_on_error=False)
+    files = [
+        path for path in [*REPOSITORY.glob("examples/*"), *REPOSITORY.glob("recipes/*")] if "out:" in path.read_text()
+    ]
+    assert len({read_config(str(path), RunOptions()).out for path in files}) > 5
+    for folder, page in (
+        (path.parent, path.read_text()) for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+    ):
+        assert all((folder / target).exists() for target in re.findall(r"\]\(([^)#]+)", page))
+
+
+def call(command):
+    function, arguments, _ = app.parse_args(shlex.split(command, comments=True), exit_on_error=False)
+    return function(*arguments.args, **arguments.kwargs)
+
+
+def test_the_readmes_commands_run(tmp_path, monkeypatch, no_cluster):
+    monkeypatch.chdir(tmp_path)
+    add_subject(locate("study"), "1", 1)
+    add_subject(locate("study"), "1", 1, fast=True)
+    save(anat(locate("study"), "1", "desc-brain_mask.nii.gz"), np.uint8(head(1).brain))
+    padded = to_image(fit_matrix(to_kspace(moled_exam(2, load_protocol("se-moled"), 1)[0][..., 0]), (256, 256))).T
+    np.dstack([padded.real, padded.imag]).astype("<f4").tofile("scan.Charles")
+    for command in re.findall(r"^quickmri (.*)", (REPOSITORY / "README.md").read_text(), re.MULTILINE):
+        assert not call(re.sub(r"--minutes \d+", "--steps 1 --no-brain-extraction", command)), command
+    assert {path.rpartition("_")[2] for path in locate("results").files() if "desc-recon" in path} >= {
+        "T2w.json",
+        "T2map.json",
+    }
+
+
+@pytest.mark.parametrize("example", ["study", "validated-bundle"])
+def test_the_examples_run_at_a_small_size(example, tmp_path, no_cluster):
+    text = (REPOSITORY / f"examples/{example}.yaml").read_text()
+    text = text.replace("minutes: 30", "steps: 1").replace("samples: 5000", "samples: 2\n  heads: 2")
+    (tmp_path / "run.yaml").write_text(text + "preprocess: {brain_extraction: false}" * (example == "study"))
+    shutil.copy(REPOSITORY / "examples/my-protocol.yaml", tmp_path)
+    add_subject(locate(tmp_path / "training-cohort"), "1", 1)
+    add_subject(locate(tmp_path / "fast-cohort"), "1", 1, fast=True)
+    scans, _, affine = moled_exam(2, load_protocol("se-moled"), 1)
+    save(anat(locate(tmp_path / "fast-cohort"), "1", "acq-moled_T2w.nii"), scans, affine)
+    (tmp_path / "fast-cohort/T2w.json").write_text('{"MOLEDProtocol": "my-moled"}')
+    assert call(f"run {tmp_path}/run.yaml") == 0 and (tmp_path / "results/mapping/model/bundle.json").exists()
+
+
+def test_the_kuberay_job_matches_the_code():
+    job = yaml.safe_load((REPOSITORY / "infra/rayjob.yaml").read_text())["spec"]
+    assert (
+        app.parse_args(job["entrypoint"].removeprefix("python -m flows"), exit_on_error=False)[1]
+        .kwargs["options"]
+        .require_gpu
+    )
+    assert f"ray=={job['rayClusterSpec']['rayVersion']}" in (REPOSITORY / "constraints.txt").read_text().split()

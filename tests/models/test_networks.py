@@ -106,8 +106,9 @@ def test_secondary_echoes_show_the_flip_angle():
     weak, strong = (
         echo_features(torch.from_numpy(disc_kspace(protocol, b1=b1)), protocol)[0, -5, 64, 64] for b1 in (0.8, 1.2)
     )
-    # Beside the main echo, a stimulated one has the amplitude sin^2(a) / (2 cos^4(a / 2)), up to a factor near one.
-    assert strong / weak == pytest.approx((np.tan(np.radians(18)) / np.tan(np.radians(12))) ** 2, rel=0.2)
+    # A stimulated echo is tan(a) tan(a / 2) of the main one, which another like it overlaps with the opposite sign.
+    shares = np.tan(np.radians([24, 36])) * np.tan(np.radians([12, 18]))
+    assert strong / weak == pytest.approx(np.divide(*(shares / (1 - shares))[::-1]), rel=0.1)
 
 
 def test_the_mask_hides_half_of_the_patches_anew_each_time():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
+from infra.environment import variables
 from infra.ray_cluster import _private_home
 from infra.storage import Location, locate
 from tasks.demo.cohort import moled_exam
@@ -23,6 +25,11 @@ SIGNS = {
     "train": "training/",
     "infer": "records/infer",
 }
+
+
+def _as_in_a_terminal():
+    """A shell's background jobs ignore Ctrl-C, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @dataclass
@@ -55,7 +62,12 @@ class Study:
         with open(self.folder / "output.txt", "a") as output:
             command = [BIN / "quickmri", "run", self.config]
             return subprocess.Popen(
-                command, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
+                command,
+                env=os.environ | variables,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=_as_in_a_terminal,
             )
 
     def reach(self, stage, process):
@@ -113,7 +125,7 @@ def study(tmp_path, undisturbed):
 @pytest.fixture
 def ray_nodes():
     """Starts a cluster of two nodes on loopback, with the resources given to each."""
-    with _private_home():
+    with _private_home(), variables({"PATH": f"{BIN}:{os.environ['PATH']}"}):
         from ray.cluster_utils import Cluster
 
         clusters = []

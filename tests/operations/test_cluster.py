@@ -18,16 +18,13 @@ from tests.servers import BIN, REPOSITORY
 def test_a_ray_job_from_s3_to_s3_gives_the_local_results(bucket, tmp_path, undisturbed, ray_nodes, quickmri):
     study, cluster = Study(bucket, tmp_path), ray_nodes(dashboard=True)
     command = [BIN / "ray", "job", "submit", "--address", cluster.url, "--working-dir", ".", "--"]
-    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        [*command, BIN / "python", "-m", "flows", "run", study.config], cwd=REPOSITORY, env=environment
-    )
+    done = subprocess.run([*command, "python", "-m", "flows", "run", study.config], cwd=REPOSITORY)
     assert done.returncode == 0
     study.assert_results(undisturbed)
 
     # Handed over, a run shows the job's log and ends as the job does.
     anat(bucket / "in", "3", "acq-moled_T2w.nii").write(b"damaged")
-    arguments = "infer", bucket / "in", bucket / "handed", "--model", "se-moled", "--protocol", "se-moled"
+    arguments = "infer", bucket / "in", tmp_path / "hand ed", "--model", "se-moled", "--protocol", "se-moled"
     done = quickmri(*arguments, "--ray-jobs", cluster.url)
     assert done.returncode == 1 and done.stderr.count("infer: 2 done, 1 failed") == 2, done.stderr
     done = quickmri(*arguments, "--ray-jobs", cluster.url, "--require-gpu")

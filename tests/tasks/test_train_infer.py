@@ -51,7 +51,14 @@ def infer(root, model, **changes):
 
 
 def retrain(study, out, steps=6, **changes):
-    section = {"steps": steps, "batch": 2, "data": (study / "out/simulated").url, "out": out.url, "pretrain_share": 0.5}
+    section = {
+        "steps": steps,
+        "batch": 2,
+        "data": (study / "out/simulated").url,
+        "out": out.url,
+        "pretrain_share": 0.5,
+        "pretrain": True,
+    }
     return run(out, train={"mapping": section | changes})
 
 

@@ -1,0 +1,110 @@
+"""Commands as whole processes. `scale` needs QUICKMRI_BENCH_S3, an s3:// URL to write under."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measure import data, main, quickmri, score
+from infra.environment import cores
+from infra.executors import Failure, attempt
+from infra.nifti import write_image
+from infra.storage import Location, locate
+from tasks.bundle import open_bundle
+from tasks.cohort.discovery import discover
+from tasks.cohort.pairing import moled_parts
+from tasks.demo.cohort import moled_exam
+from tasks.derivatives import Derivatives
+from tasks.infer.actors import Map
+from tasks.runner import Item
+
+MODEL = "se-moled"
+_WORK: list[Map] = []
+
+
+def _moled_cohort(root: Location, subjects: int, slices: int) -> None:
+    images, _, affine = moled_exam(1, open_bundle(MODEL).protocol, min(slices, 7))
+    write_image(root / "code/scan.nii.gz", np.tile(images, slices // images.shape[2]), affine)
+    (root / "T2w.json").write_json({"MOLEDProtocol": MODEL})
+    content = (root / "code/scan.nii.gz").read()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: (root / f"sub-{n}/anat/sub-{n}_acq-moled_T2w.nii.gz").write(content), range(subjects)))
+
+
+def start(out: Path) -> dict[str, Any]:
+    """Help, and one exam of each kind from files to report."""
+    helps = []
+    for _ in range(7):
+        began = time.perf_counter()
+        subprocess.run([Path(sys.executable).with_name("quickmri"), "--help"], check=True, capture_output=True)
+        helps.append(time.perf_counter() - began)
+    source, anat = data() / "ms-raw/sub-01/ses-1/anat", out / "in/sub-01/anat"
+    score("undersample", source / "sub-01_ses-1_T2w.nii.gz", anat / "sub-01_acq-fast_T2w.nii.gz")
+    shutil.copyfile(source / "sub-01_ses-1_T1w.nii.gz", anat / "sub-01_T1w.nii.gz")
+    charles = data() / "moled-files/sub1_stat_02.Charles", out / "imported", "--protocol", "gre-moled-sage"
+    raw = data() / "moled-files/multicoil_data_MOLED.mat", out / "raw", "--protocol", MODEL
+    return {
+        "help_seconds": float(np.median(helps)),
+        "infer_ms_raw": quickmri("infer", out / "in", out / "out", "--model", "t2-8x"),
+        "again": quickmri("infer", out / "in", out / "out", "--model", "t2-8x"),
+        "import_charles": quickmri("import", *charles, "--subject", 1),
+        "import_raw": quickmri("import", *raw, "--subject", 1),
+        "infer_one_slice": quickmri("infer", out / "raw", out / "mapped", "--model", MODEL),
+    }
+
+
+def demo(out: Path) -> dict[str, Any]:
+    return {"cost": quickmri("demo", out)}
+
+
+def _bare(out: Path, threads: int, item: Item[Any]) -> float:
+    if not _WORK:
+        _WORK.append(Map(open_bundle(MODEL), Derivatives(locate(out / "bare"), locate(out / "in")), False))
+    began = time.perf_counter()
+    if isinstance(result := attempt(_WORK[0], item, threads), Failure):
+        raise RuntimeError(result.reason)
+    return time.perf_counter() - began
+
+
+def throughput(out: Path) -> dict[str, Any]:
+    """`infer` over 21-slice exams, beside a bare pool of processes that do the same to each."""
+    _moled_cohort(locate(out / "in"), subjects := 200, 21)
+    began = time.perf_counter()
+    items = [Item(exam.name, moled_parts(exam.scans), "") for exam in discover(str(out / "in")).exams]
+    with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
+        each = list(pool.map(partial(_bare, out, 1), items))
+    bare, ours = time.perf_counter() - began, quickmri("infer", out / "in", out / "out", "--model", MODEL)
+    return {
+        "exams": subjects,
+        "bare_seconds": bare,
+        "infer": ours,
+        "share": bare / ours.seconds,
+        "seconds_per_exam_on_one_core": float(np.median(each)),
+    }
+
+
+def scale(out: Path) -> dict[str, Any]:
+    """One-slice subjects, from S3 to S3."""
+    if "QUICKMRI_BENCH_S3" not in os.environ:
+        return {"skipped": "set QUICKMRI_BENCH_S3"}
+    figures = {}
+    for subjects in (200, 2000):
+        root = locate(os.environ["QUICKMRI_BENCH_S3"]) / uuid.uuid4().hex
+        _moled_cohort(root / "in", subjects, 1)
+        first, again = (quickmri("infer", root / "in", root / "out", "--model", MODEL) for _ in range(2))
+        figures[str(subjects)] = {"first": first, "again": again, "seconds_each": first.seconds / subjects}
+        root.delete()
+    return figures
+
+
+if __name__ == "__main__":
+    main(start, demo, throughput, scale)
