@@ -63,10 +63,10 @@ class EvaluateSection(EvaluateSettings, _Subjects):
     data: Place | None = None
     model: Several[BundleSource] = []
     out: Place | None = None
-    recon: ReconSettings = ReconSettings()
+    recon: ReconSettings = ReconSettings.model_construct()
     """How a cross-validation on a cohort trains."""
     preprocess: PreprocessSettings | None = None
-    mapping: MappingSettings = MappingSettings()
+    mapping: MappingSettings = MappingSettings.model_construct()
     """How one on simulated data does."""
 
     @model_validator(mode="after")
@@ -88,7 +88,7 @@ class RunConfig(RunOptions):
     """For every stage that names none."""
     preprocess: Annotated[PreprocessSection | None, _Heading] = None
     simulate: Annotated[SimulateSection | None, _Heading] = None
-    train: TrainSection = TrainSection()
+    train: TrainSection = TrainSection.model_construct()
     infer: Annotated[InferSection | None, _Heading] = None
     evaluate: Annotated[EvaluateSection | None, _Heading] = None
 

@@ -4,10 +4,11 @@ workers: 1
 
 simulate:
   protocol: gre-moled
-  samples: 3500
+  samples: 2500
   templates: ../data/ms-raw
   heads: 8
 
 train:
   mapping:
-    steps: 3500
+    start_from: gre-moled-sage
+    steps: 2000

@@ -42,7 +42,7 @@ class Settings(BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         str_strip_whitespace=True,
-        defer_build=True,
+        defer_build=True,  # Keeps --help quick, as does `model_construct` for defaults.
     )
 
     @model_validator(mode="before")

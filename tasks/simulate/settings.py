@@ -101,4 +101,4 @@ class SimulateSettings(Settings):
     """Draw a new contrast and texture for each sample. Without it, all keep their templates' anatomy and values."""
     seed: NonNegativeInt = 0
     """Sample i depends on this and on i alone."""
-    nonidealities: Nonidealities = Nonidealities()
+    nonidealities: Nonidealities = Nonidealities.model_construct()

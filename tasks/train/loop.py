@@ -14,6 +14,7 @@ from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, Dataset
 
 from infra.environment import keep_freed_memory, limit_threads
+from infra.errors import InputError
 from infra.storage import Location
 from models.engine import tuned
 from models.training import Trainer
@@ -68,6 +69,8 @@ class _Training:
         self.progress, self.saved = read_checkpoint(job.scratch / "checkpoint.safetensors")
         self.best = self.saved.get("best", {})
         if weights := self.saved.get("model") or (job.initial_weights and load(job.initial_weights)):
+            if any(weights[name].shape != each.shape for name, each in self.model.state_dict().items()):
+                raise InputError("the bundle to start from is for a protocol with other echoes")
             self.model.load_state_dict(weights)
 
     @property
