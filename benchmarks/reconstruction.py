@@ -77,14 +77,15 @@ def _spheres(model: Any, exam: OpenExam, diameter: float) -> dict[str, list[floa
     for level, x, y in rng.permutation(np.argwhere(white))[:6]:
         first, second = (volume[level - 7 : level + 8] for volume in (t1, t2))
         inside = diameter / 2 >= np.linalg.norm(np.indices(first.shape).T - [7, x, y], axis=-1).T
-        fast, bright = (under_sampled(second * (1 + gain * inside), exam.band) for gain in (0, 0.6))
+        sphere = inside.astype(np.float32)
+        fast, bright = (under_sampled(second * (1 + gain * sphere), exam.band) for gain in (0, 0.6))
         plain = reconstruct(model, first, fast, exam.band)
         kept.append(
             float(
                 (reconstruct(model, first, bright, exam.band) - plain)[inside].mean() / (bright - fast)[inside].mean()
             )
         )
-        change = (reconstruct(model, first * (1 - 0.4 * inside), fast, exam.band) - plain)[inside].mean()
+        change = (reconstruct(model, first * (1 - 0.4 * sphere), fast, exam.band) - plain)[inside].mean()
         leaked.append(float(abs(change) / plain[inside].mean() / 0.4))
     return {"t2_only_kept": [float(np.mean(kept)), min(kept)], "t1_only_leaked": [float(np.mean(leaked)), max(leaked)]}
 

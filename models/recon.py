@@ -14,6 +14,7 @@ from models.networks.spec import NetworkSpec
 
 DETAIL_GAIN = 4
 """Brings the missing band, which is a few percent of the peak, to the scale of the other channels."""
+SIGN_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,19 @@ def restore_band(estimate: Tensor, fast: Tensor, band: Band) -> Tensor:
     return estimate + low_pass(fast.copysign(smooth.detach()) - smooth, band)
 
 
+@torch.no_grad()
+def _signed(fast: Tensor, detail: Tensor, band: Band) -> Tensor:
+    """The scan with the sign of its ringing: that which, with the detail added, makes an image nowhere negative.
+
+    Alternating projections find it. Their first steps are soft, or each voxel would keep the sign that it began with.
+    """
+    steepness, measured = 2 / (fast + 1e-6), fast
+    for _ in range(SIGN_STEPS):
+        smooth = low_pass((measured + detail).clamp_(min=0), band)
+        measured = low_pass(fast * (smooth * steepness).tanh_(), band)
+    return fast.copysign(smooth)
+
+
 class Reconstructor(nn.Module):
     def __init__(self, spec: ReconSpec) -> None:
         super().__init__()
@@ -63,7 +77,11 @@ class Reconstructor(nn.Module):
 
     def image(self, output: Tensor, fast: Tensor, band: Band) -> Tensor:
         """What the network's output stands for, slice by slice."""
-        return restore_band(fast + output / DETAIL_GAIN, fast, band) if self.spec.keeps_band else output
+        if not self.spec.keeps_band:
+            return output
+        # Nothing trains the output within the band, so that part must not even decide a sign.
+        detail = (output - low_pass(output, band)) / DETAIL_GAIN
+        return detail + low_pass(_signed(fast, detail, band), band)
 
     def forward(self, t1: Tensor, fast: Tensor, band: Band) -> Tensor:
         return self.image(self.backbone(torch.cat(self.channels(t1, fast, band), 1)), fast, band)

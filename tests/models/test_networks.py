@@ -14,7 +14,7 @@ from models.moled.signal import Phantom, simulate
 from models.networks.backbone import Backbone
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
 from models.pretraining import MaskedPretraining, patch_mask
-from models.recon import ReconSpec, Reconstructor, low_pass
+from models.recon import DETAIL_GAIN, ReconSpec, Reconstructor, low_pass
 from models.training import _orthogonalised, rate_factor
 from tasks.simulate.protocol_files import load_protocol
 
@@ -152,3 +152,13 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
 
 def test_the_papers_schedule_drops_tenfold_halfway():
     assert (rate_factor("step", 0.49), rate_factor("step", 0.5)) == (1, 0.1)
+
+
+def test_perfect_detail_restores_a_sharp_object_whatever_the_network_says_within_the_band():
+    model, band = Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=True)), (1, 15)
+    truth = torch.zeros(1, 120)
+    truth[:, 30:80], truth[:, 86:89], truth[:, 80:86] = 0.5, 1, 0.1
+    fast = low_pass(truth, band).abs()
+    for untrained in (-3, 0, 3):
+        error = model.image(DETAIL_GAIN * (truth + untrained), fast, band) - truth
+        assert error.norm() < 0.6 * (fast - low_pass(truth, band)).norm()

@@ -95,8 +95,9 @@ def test_an_ixi_pair_gives_back_its_t2_and_feeds_pretraining(tmp_path):
     model = Mapper(MappingSpec(MAPPING_NETWORKS["compact"], data.protocol, "echoes"))
     pretraining, _ = MappingTask(MappingSettings(pretrain=True), data).phases(model, rank=0)
     logs, weight, _ = pretraining.training(0, np.random.default_rng(0))
-    trained_on = [0.06, 0.11][data.validation_templates.index(False)]
-    assert sorted(data.validation_templates) == [False, True]
+    held_out = [template.validation for template in data.templates]
+    trained_on = [0.06, 0.11][held_out.index(False)]
+    assert sorted(held_out) == [False, True]
     assert logs[weight == 1].median().item() == pytest.approx(to_logs(torch.tensor(trained_on)).item(), abs=0.01)
 
 
