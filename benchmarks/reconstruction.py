@@ -1,9 +1,9 @@
 """Accuracy of the reconstruction, on subjects unseen in training. Budgets are in steps of one worker."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
+import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
@@ -16,7 +16,7 @@ from models.metrics import psnr
 from tasks.bundle import open_bundle
 from tasks.preprocess.prepared import OpenExam
 
-DENSE = {"network": "dense-unet-small", "steps": 1100, "batch": 2}
+DENSE = {"network": "dense-unet-small", "steps": 1100, "batch": 2, "caution": 1}
 
 
 def _gains(out: Path, cohort: str, **evaluate: Any) -> dict[str, Any]:
@@ -49,10 +49,8 @@ def ablations(out: Path) -> dict[str, Any]:
 
 
 def default(out: Path) -> dict[str, Any]:
-    return {
-        cohort: _gains(out / cohort, cohort, cross_validate=True, recon={"steps": steps})
-        for cohort, steps in (("ms-1mm", 3000), ("ms-raw", 1000))
-    }
+    budgets = {"ms-1mm": {"steps": 1500}, "ms-raw": {"steps": 1000, "caution": 1}}
+    return {name: _gains(out / name, name, cross_validate=True, recon=recon) for name, recon in budgets.items()}
 
 
 def shipped(out: Path) -> dict[str, Any]:
@@ -60,13 +58,17 @@ def shipped(out: Path) -> dict[str, Any]:
     source, anat = data() / "glioma/sub-001/anat", out / "in/sub-001/anat"
     score("undersample", source / "sub-001_T2w.nii.gz", fast := anat / "sub-001_acq-fast_T2w.nii.gz")
     figures = {"evaluate": _gains(out / "evaluate", "glioma", model="t2-8x")}
-    for name in ("without T1w", "with T1w"):
-        if name == "with T1w":
-            shutil.copyfile(source / "sub-001_T1w.nii.gz", anat / "sub-001_T1w.nii.gz")
+    (anat / "sub-001_T1w.nii.gz").unlink(missing_ok=True)
+    for name in ("without T1w", "with T1w", "T1w 2 mm off"):
+        if name != "without T1w":
+            t1 = nib.load(source / "sub-001_T1w.nii.gz")
+            moved = np.roll(t1.get_fdata(dtype=np.float32), 2 * name.endswith("off"), 1)
+            nib.save(nib.Nifti1Image(moved, t1.affine), anat / "sub-001_T1w.nii.gz")
         stages(out / name, cohort=str(out / "in"), infer={"model": "t2-8x", "allow_missing_t1": True})
         result = out / name / "sub-001/anat/sub-001_acq-fast_desc-recon_T2w.nii.gz"
         figures[name] = score("recon", source / "sub-001_T2w.nii.gz", fast, result)
-    return figures
+    exam = OpenExam(locate(next((out.parent / "work/preprocess").glob("sub-001-*"))))
+    return figures | {f"{size} mm": _spheres(open_bundle("t2-8x").load(), exam, size) for size in (3, 5, 8)}
 
 
 def _spheres(model: Any, exam: OpenExam, diameter: float) -> dict[str, list[float]]:

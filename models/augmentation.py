@@ -17,6 +17,7 @@ T1_MISSING_SHARE = 0.03
 T1_MOVED_SHARE = 0.06
 LESION_SHARE = 0.5
 PHASE_SHARE = 0.15
+OUTSIDE_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,12 @@ def _posed(anatomy: Anatomy, slices: int, rng: np.random.Generator) -> tuple[Ten
     return t1, t2, _sampled(window[2], points, "nearest"), spacing * [1, scale, scale]
 
 
-def _with_lesions(t1: Tensor, t2: Tensor, mask: Tensor, spacing: np.ndarray, rng: np.random.Generator) -> None:
-    """In place. Each shows in T2 alone, in T1 alone or in both, so that only the fast scan can vouch for one."""
+def _with_lesions(t1: Tensor, t2: Tensor, mask: Tensor, spacing: np.ndarray, rng: np.random.Generator) -> Tensor:
+    """In place. Each shows in T2 alone, in T1 alone or in both, so that only the fast scan can vouch for one.
+
+    Returns where one shows in T1 alone.
+    """
+    misleading = torch.zeros_like(t1)
     for _ in range(rng.integers(1, 4)):
         radii = np.exp(rng.uniform(np.log(1.2), np.log(6)) + rng.normal(0, 0.15, 3)) / spacing
         axes = np.ix_(*((np.arange(size) - rng.uniform(0, size - 1)) for size in t1.shape))
@@ -67,6 +72,8 @@ def _with_lesions(t1: Tensor, t2: Tensor, mask: Tensor, spacing: np.ndarray, rng
         in_t1, in_t2 = ((True, False), (False, True), (True, True))[rng.choice(3, p=[0.45, 0.3, 0.25])]
         t1 *= 1 + share * in_t1 * (rng.uniform(-0.7, -0.15) if rng.random() < 0.8 else rng.uniform(0.15, 0.6))
         t2 *= 1 + share * in_t2 * (rng.uniform(0.2, 1.2) if rng.random() < 0.85 else rng.uniform(-0.6, -0.2))
+        misleading = misleading.maximum(share * (not in_t2))
+    return misleading
 
 
 def _noise(like: Tensor, rng: np.random.Generator) -> Tensor:
@@ -89,10 +96,13 @@ def _scanned(t2: Tensor, band: Band, rng: np.random.Generator) -> Tensor:
     return torch.hypot(*low_pass(parts + _noise(parts, rng) * rng.uniform(0, 0.04), band))
 
 
-def training_patch(anatomy: Anatomy, slices: int, band: Band, rng: np.random.Generator) -> Tensor:
-    """T1w, fast scan, T2w and mask, shape (4, slices, *PATCH)."""
+def training_patch(anatomy: Anatomy, slices: int, band: Band, caution: float, rng: np.random.Generator) -> Tensor:
+    """T1w, fast scan, T2w and the loss's weight, shape (4, slices, *PATCH).
+
+    `caution` is the weight within lesions that only the T1w shows. They are too few voxels to count otherwise.
+    """
     t1, t2, mask, spacing = _posed(anatomy, slices, rng)
-    if rng.random() < LESION_SHARE:
-        _with_lesions(t1, t2, mask, spacing, rng)
+    misleading = _with_lesions(t1, t2, mask, spacing, rng) if rng.random() < LESION_SHARE else torch.zeros(())
+    weight = mask.clamp(OUTSIDE_WEIGHT, 1) * (1 + (caution - 1) * misleading)
     t1, t2 = _varied(t1, rng) * (rng.random() > T1_MISSING_SHARE), _varied(t2, rng)
-    return torch.stack([t1, _scanned(t2, band, rng), t2, mask])
+    return torch.stack([t1, _scanned(t2, band, rng), t2, weight])

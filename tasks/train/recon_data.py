@@ -19,7 +19,6 @@ from tasks.train.phase import Phase
 from tasks.train.pool import Pool
 from tasks.train.settings import ReconSettings
 
-OUTSIDE_WEIGHT = 0.1
 EXAMS_IN_MEMORY = 12
 RATIO_SPREAD = (0.85, 1.1)
 
@@ -39,9 +38,11 @@ class ReconBatches:
     def patches(self, step: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
         band = central_band(PATCH, self._preprocess.ratio * rng.uniform(*RATIO_SPREAD), self._preprocess.box)
         slices, count = self._settings.slices, self._settings.batch
-        patches = [training_patch(self._pool.draw(step, rng), slices, band, rng) for _ in range(count)]
-        t1, fast, t2, mask = torch.stack(patches, 1)
-        return t1, fast, torch.tensor(band), t2, mask.clamp(OUTSIDE_WEIGHT, 1)
+        patches = [
+            training_patch(self._pool.draw(step, rng), slices, band, self._settings.caution, rng) for _ in range(count)
+        ]
+        t1, fast, t2, weight = torch.stack(patches, 1)
+        return t1, fast, torch.tensor(band), t2, weight
 
     def whole_slices(self, step: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
         anatomy = self._pool.draw(step, rng)

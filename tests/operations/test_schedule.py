@@ -44,7 +44,8 @@ def test_a_schedule_processes_what_is_new_and_settled_and_a_training_deploys(tmp
             for path in (tmp_path / "in/sub-3/anat").iterdir():
                 os.utime(path, (time.time() - 3600,) * 2)
             servers.eventually(lambda: latest_run_gave(s1="reused", s2="reused", s3="done"), 300)
-            urllib.request.urlopen(urllib.request.Request(f"{url}/{schedule[0]['id']}", method="DELETE"))
+            stop = urllib.request.Request(f"{url}/{schedule[0]['id']}", method="DELETE")
+            servers.eventually(lambda: urllib.request.urlopen(stop))  # A busy SQLite answers 503.
 
             add_subject(root / "pairs", "1", 1)
             parameters = {
