@@ -59,7 +59,7 @@ def no_cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engines, "executor", lambda *_: inline)
         patch.setattr(Engines, "start_ray", lambda _: None)
-        patch.setattr("tasks.train.launch.launch", lambda job, *_: train(job, torch.device("cpu"), threads=1))
+        patch.setattr("tasks.train.launch.launch", lambda job, *_: train(job, torch.device("cpu"), threads=2))
         yield
 
 
