@@ -51,7 +51,7 @@ _OPTIONS, _PREPROCESS = RunOptions.model_construct(), PreprocessSettings.model_c
 
 @app.command
 def demo(out: str = "demo-output", /, *, prefect: Prefect = None) -> int:
-    """Run both methods from start to end on a synthetic cohort, in under five minutes.
+    """Run both methods from start to end on a synthetic cohort, in about three minutes.
 
     Example: quickmri demo demo-output
     """
