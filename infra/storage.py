@@ -36,6 +36,11 @@ def absolute(place: str) -> str:
     return "s3://" + "/".join(part for part in rest.split("/") if part)
 
 
+def size_of(identity: str | None) -> int:
+    """In bytes; zero for a missing file."""
+    return int((identity or "0").partition("-")[0])
+
+
 def locate(place: str | os.PathLike[str]) -> Location:
     url = absolute(os.fspath(place))
     if url.startswith("s3://"):

@@ -45,7 +45,7 @@ def low_pass(images: Tensor, band: Band) -> Tensor:
 def restore_band(estimate: Tensor, fast: Tensor, band: Band) -> Tensor:
     """Data consistency. A magnitude scan has lost the sign of its ringing, so the estimate supplies that."""
     smooth = low_pass(estimate, band)
-    return estimate + low_pass(fast.copysign(smooth.detach()) - smooth, band)
+    return estimate + low_pass(fast.copysign(smooth) - smooth, band)
 
 
 @torch.no_grad()
@@ -54,10 +54,10 @@ def _signed(fast: Tensor, detail: Tensor, band: Band) -> Tensor:
 
     Alternating projections find it. Their first steps are soft, or each voxel would keep the sign that it began with.
     """
-    steepness, measured = 2 / (fast + 1e-6), fast
-    for _ in range(SIGN_STEPS):
-        smooth = low_pass((measured + detail).clamp_(min=0), band)
+    steepness, smooth = 2 / (fast + 1e-6), low_pass((fast + detail).clamp_(min=0), band)
+    for _ in range(SIGN_STEPS - 1):
         measured = low_pass(fast * (smooth * steepness).tanh_(), band)
+        smooth = low_pass((measured + detail).clamp_(min=0), band)
     return fast.copysign(smooth)
 
 

@@ -2,7 +2,7 @@
 
 from infra.errors import InputError
 from infra.records import read_records
-from infra.storage import Location
+from infra.storage import Location, size_of
 from tasks.runner import Run
 from tasks.settings import RunOptions
 
@@ -16,7 +16,7 @@ def unused(work: Location) -> dict[str, int]:
     for path, identity in work.files(lambda folder: folder.startswith(("preprocess", "training"))).items():
         folder = "/".join(path.split("/")[:2])
         if path.startswith(("preprocess/", "training/")) and folder not in used:
-            sizes[folder] = sizes.get(folder, 0) + int(identity.partition("-")[0] or 0)
+            sizes[folder] = sizes.get(folder, 0) + size_of(identity)
     return sizes
 
 
@@ -27,7 +27,7 @@ def clean(out: Location, work: Location, dry_run: bool) -> dict[Location, int]:
         found = {work / path: size for path, size in unused(work).items()}
         for path, identity in out.files().items():
             if path.endswith(".partial") and path.rpartition("/")[2].startswith("."):
-                found[out / path] = int(identity.partition("-")[0] or 0)
+                found[out / path] = size_of(identity)
         for location in () if dry_run else found:
             location.delete()
     return found

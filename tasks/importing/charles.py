@@ -15,7 +15,7 @@ MAX_CHANNELS = 32
 
 def read_charles(content: bytes, protocol: Protocol, settings: ImportSettings) -> np.ndarray:
     """Complex images (slices, trains, readout, phase). The size is not stored, so the echoes have to confirm it."""
-    trains = np.array(settings.trains or range(1, len(protocol.trains) + 1)) - 1
+    trains = np.array(settings.train_indices(len(protocol.trains)))
     values, found, fitting = np.frombuffer(content[: len(content) // 4 * 4], "<f4"), {}, False
     for side in [settings.side] if settings.side else [max(protocol.matrix) * factor for factor in (1, 2, 4)]:
         channels, rest = divmod(len(content), 4 * side**2)

@@ -117,7 +117,7 @@ def read_matlab(content: bytes, protocol: Protocol, settings: ImportSettings) ->
         raise InputError(f"--axes {axes} does not name each axis of {stored.shape} once, with r and p")
     absent = [axis for axis, name in enumerate(ORDER) if name not in axes]
     kspace = np.expand_dims(stored.transpose([axes.index(name) for name in ORDER if name in axes]), absent)
-    trains = np.array(settings.trains or range(1, len(protocol.trains) + 1)) - 1
+    trains = np.array(settings.train_indices(len(protocol.trains)))
     if trains.max() >= kspace.shape[1]:
         raise InputError(f"it has {kspace.shape[1]} echo trains, and train {trains.max() + 1} is needed")
     kspace = kspace[:, trains].astype(complex) / np.abs(stored).max()

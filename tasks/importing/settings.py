@@ -35,3 +35,7 @@ class ImportSettings(Settings):
     """Of its readout."""
     overwrite: bool = False
     """Replace this scan in the cohort."""
+
+    def train_indices(self, count: int) -> list[int]:
+        """From zero, for a protocol of `count` trains."""
+        return [number - 1 for number in self.trains] or list(range(count))

@@ -5,7 +5,7 @@ from nibabel import orientations
 
 from infra.errors import InputError
 from infra.nifti import write_image
-from infra.storage import Location
+from infra.storage import Location, size_of
 from models.moled.orientation import EchoCheckError, check_echoes
 from models.moled.protocol import Protocol
 from tasks.cohort.scans import Exam
@@ -43,7 +43,7 @@ def import_scan(source: Location, cohort: Location, settings: ImportSettings) ->
         raise InputError(f"--trains names {len(settings.trains)}, and {protocol.name} has {len(protocol.trains)}")
     if (reader := READERS.get(source.name.rpartition(".")[2].lower())) is None:
         raise InputError(f"{source}: only .Charles and .mat files can be imported; NIfTI goes into a cohort as it is")
-    if int((source.identity() or "0").partition("-")[0]) > MAX_BYTES:
+    if size_of(source.identity()) > MAX_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_BYTES // 2**30} GB")
     content = source.read()
     try:
