@@ -5,7 +5,6 @@ import sys
 from functools import partial
 
 from flows.config import RunConfig
-from flows.remote import hand_off
 from infra.environment import private_folder, variables
 from tasks.status import CLOSING, Row, exit_code, summary
 
@@ -22,15 +21,13 @@ def _under_prefect(config: RunConfig) -> list[Row]:
 
 def launch(config: RunConfig, prefect: bool | None) -> int:
     """By default a run is a Prefect flow run wherever there is a server to show it. Returns the exit code."""
-    from flows.pipeline import run_pipeline
+    from flows.pipeline import carry_out
 
     tracked = bool(os.getenv("PREFECT_API_URL")) if prefect is None else prefect
     if tracked and not config.dry_run:
         rows = _under_prefect(config)
-    elif config.ray_jobs and not config.dry_run:
-        rows = hand_off(config, partial(print, file=sys.stderr, flush=True))
     else:
-        rows = run_pipeline(config)
+        rows = carry_out(config, partial(print, file=sys.stderr, flush=True))
     code = exit_code(rows)
     print("\n".join(summary(rows)), file=sys.stderr if code else sys.stdout)
     if rows and not config.dry_run:

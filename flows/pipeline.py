@@ -17,6 +17,7 @@ from flows.config import (
     RunConfig,
     SimulateSection,
 )
+from flows.remote import hand_off
 from infra.environment import private_folder
 from infra.errors import InputError
 from infra.storage import Location, locate
@@ -35,6 +36,11 @@ from tasks.simulate.dataset import MANIFEST, Dataset, open_dataset
 from tasks.simulate.protocol_files import load_protocol
 from tasks.status import SETTLE, Row
 from tasks.train.stage import mapping_plan, recon_plan, train
+
+
+def carry_out(config: RunConfig, log: Callable[[str], None], observer: Observer | None = None) -> list[Row]:
+    """Here, or as a job on the Ray cluster that the configuration names. `log` gets that job's lines."""
+    return hand_off(config, log) if config.ray_jobs and not config.dry_run else run_pipeline(config, observer)
 
 
 def run_pipeline(config: RunConfig, observer: Observer | None = None) -> list[Row]:

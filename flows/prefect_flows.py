@@ -10,8 +10,7 @@ from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from prefect.cache_policies import NO_CACHE
 
 from flows.config import EvaluateSection, RunConfig, read_config, single
-from flows.pipeline import run_pipeline
-from flows.remote import hand_off
+from flows.pipeline import carry_out
 from tasks.infer.settings import InferSettings
 from tasks.observer import Observer
 from tasks.preprocess.settings import PreprocessSettings
@@ -59,7 +58,7 @@ class _PrefectObserver(Observer):
 
 
 def _execute(config: RunConfig) -> list[Row]:
-    rows = hand_off(config, get_run_logger().info) if config.ray_jobs else run_pipeline(config, _PrefectObserver())
+    rows = carry_out(config, get_run_logger().info, _PrefectObserver())
     lines = summary(rows)
     get_run_logger().info("\n".join(lines))
     # Indented, it is a code block, in which no subject's name can act as markup.

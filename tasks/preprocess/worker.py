@@ -28,11 +28,13 @@ class Prepare:
 
         prepared = prepare(item.job, self.settings)
         arrays, acquired = prepared.arrays, prepared.acquired
+        # The paper's recipe cuts along the mask, and a mask of the head leaves the face in.
+        cut_to_brain = self.settings.recipe == "paper" and prepared.figures["mask"] != "head"
         attributes = {
             "affine": acquired.volume.affine.tolist(),
             "stored_affine": acquired.stored_affine.tolist(),
             "units": acquired.units,
-            "stripped": self.settings.recipe == "paper" or prepared.figures["stripped"],
+            "stripped": cut_to_brain or prepared.figures["stripped"],
             "band": prepared.band,
             "levels": {name: float(np.percentile(arrays[name][arrays["mask"]], 99)) or 1.0 for name in ("t1", "fast")},
             "figures": prepared.figures,

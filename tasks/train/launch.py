@@ -13,8 +13,9 @@ import ray.train.torch
 
 from infra.environment import own_signals, variables
 from infra.errors import InputError, StorageError, reason
-from infra.ray_cluster import cluster_size, node_cpus, rounded_share
+from infra.ray_cluster import cluster_size, node_cpus, on_ray_cluster, rounded_share
 from tasks.train.loop import Job, train
+from tasks.train.rendezvous import ThroughFile
 
 RESTARTS = 2
 _PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
@@ -59,6 +60,7 @@ def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> None
         trainer = ray.train.torch.TorchTrainer(
             _worker,
             train_loop_config={"job": job, "threads": max(1, int(scaling.resources_per_worker["CPU"]))},
+            torch_config=None if on_ray_cluster() else ThroughFile("nccl" if scaling.use_gpu else "gloo", folder=state),
             scaling_config=scaling,
             run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=state, failure_config=restarts),
         )

@@ -48,7 +48,8 @@ class Plan:
         from tasks.train.recon_data import ReconTask
 
         task = ReconTask(*self.arguments) if self.card["task"] == "recon" else MappingTask(*self.arguments)
-        scratch = work / f"training/{digest(self.key, out.url)}"
+        # Relative to the work area's folder, so that a moved or remounted OUT finds its checkpoint.
+        scratch = work / f"training/{digest(self.key, out.url.removeprefix(work.parent.url))}"
         return Job(task, self.card, out, scratch, self.start.weights if self.start else None)
 
 

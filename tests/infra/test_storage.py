@@ -1,15 +1,21 @@
+import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from functools import cache
 
 import numpy as np
 import pytest
 
+from infra import s3
 from infra.arrays import Arrays, write_group
 from infra.errors import InputError
 from infra.records import Record, read_record
 from infra.storage import absolute, locate
 from infra.tables import read_table, write_table
 from infra.yaml_files import read_yaml
+from tests.servers import WEED, eventually
 
 
 @pytest.mark.parametrize("name", ["plain", "a b/ü #1%20+.txt"])
@@ -45,6 +51,30 @@ def test_credentials_in_a_url_are_refused_without_echoing_them():
     with pytest.raises(ValueError, match="environment") as refusal:
         absolute("s3://key:hunter2@bucket/x")
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.skipif(not WEED, reason="moto accepts any key; install SeaweedFS")
+def test_a_profiles_expiring_credentials_are_renewed(bucket, tmp_path, monkeypatch):
+    key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+
+    def issue(secret):
+        soon = (datetime.now(UTC) + timedelta(minutes=2)).isoformat()
+        keys = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": secret, "Expiration": soon}
+        (tmp_path / "keys").write_text(json.dumps(keys))
+
+    (bucket / "file").write(b"content")
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    for name in ("_connection", "_store"):  # As in a new process.
+        monkeypatch.setattr(s3, name, cache(getattr(s3, name).__wrapped__))
+    issue("no longer valid")
+    with pytest.raises(InputError, match="key"):
+        (bucket / "file").read()
+    issue(secret)
+    assert eventually((bucket / "file").read, 5) == b"content"
 
 
 def test_arrays_round_trip(place):
