@@ -16,6 +16,7 @@ from infra.errors import InputError, StorageError
 from infra.lease import lease
 from infra.storage import Location
 
+OUTAGE_SECONDS = 45
 _REFUSALS = {
     "NoSuchBucket": "no such bucket",
     "InvalidAccessKeyId": "the access key is not known to the server",
@@ -46,7 +47,12 @@ def _store(bucket: str, prefix: str | None = None) -> S3Store:
         config=config,  # type: ignore[arg-type]
         credential_provider=provider,
         client_options={"allow_http": True, "timeout": timedelta(minutes=10)},
-        retry_config={"max_retries": 14, "retry_timeout": timedelta(seconds=45)},
+        # Waits are drawn at random and can stay short, so only time may end the retries.
+        retry_config={
+            "max_retries": 10_000,
+            "retry_timeout": timedelta(seconds=OUTAGE_SECONDS),
+            "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=3), "base": 3},
+        },
     )
 
 
