@@ -1,6 +1,8 @@
 """Inference on whole volumes, in batches."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -31,16 +33,32 @@ def tuned(model: Model, device: str | None = None) -> Model:
 
 
 def _in_batches(device: torch.device, count: int, pixels: int, work: Callable[[slice], None]) -> None:
-    """Halves the batch when the GPU's memory runs out."""
-    size, start = max(1, BATCH_PIXELS[device.type] // pixels), 0
-    while start < count:
-        try:
-            work(slice(start, min(count, start + size)))
-            start += size
-        except torch.OutOfMemoryError:
-            if size == 1:
-                raise
-            size //= 2
+    """A batch is halved when the GPU's memory runs out. On a CPU each core takes batches of its own, since threads
+    that share one wait for each other after every layer; so batches must write to different places.
+    """
+
+    @torch.inference_mode()
+    def run(start: int, size: int) -> None:
+        end = min(count, start + size)
+        while start < end:
+            try:
+                work(slice(start, min(end, start + size)))
+                start += size
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                size //= 2
+
+    size, threads = max(1, BATCH_PIXELS[device.type] // pixels), torch.get_num_threads()
+    if device.type != "cpu" or threads == 1 or count <= size:
+        for start in range(0, count, size):
+            run(start, size)
+        return
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            list(pool.map(partial(run, size=size), range(0, count, size)))
+    finally:
+        torch.set_num_threads(threads)
 
 
 @torch.inference_mode()
@@ -51,17 +69,18 @@ def reconstruct(model: Reconstructor, t1: np.ndarray, fast: np.ndarray, band: Ba
     """
     device, depth = model.backbone.device, model.spec.slices
     volumes = [torch.from_numpy(volume).to(device) for volume in (t1, fast)]
-    channels = torch.empty((len(fast), *fast.shape[1:], model.inputs), dtype=model.backbone.dtype, device=device)
+    channels = torch.empty((len(fast), model.inputs, *fast.shape[1:]), dtype=model.backbone.dtype, device=device)
     total = torch.zeros(fast.shape, device=device)
     windows = (torch.arange(max(1, len(fast) - depth + 1))[:, None] + torch.arange(depth)).clamp(max=len(fast) - 1)
     counts = torch.bincount(windows.flatten()).to(device)
     windows = windows[torch.from_numpy(fast.any((1, 2)))[windows].any(1)].to(device)
 
     def prepare(part: slice) -> None:
-        channels[part] = torch.stack(model.channels(volumes[0][part], volumes[1][part], band), -1)
+        channels[part] = torch.stack(model.channels(volumes[0][part], volumes[1][part], band), 1)
 
-    def run(chosen: Tensor, mirrored: tuple[int, ...]) -> None:
-        inputs = channels[chosen].permute(0, 2, 3, 4, 1).flatten(3).movedim(3, 1)
+    def run(among: Tensor, mirrored: tuple[int, ...], part: slice) -> None:
+        chosen = among[part]
+        inputs = channels[chosen].transpose(1, 2).flatten(1, 2)
         outputs = model.backbone(inputs.flip(mirrored) if mirrored else inputs)
         total.index_add_(0, chosen.flatten(), (outputs.flip(mirrored) if mirrored else outputs).flatten(0, 1))
 
@@ -69,8 +88,9 @@ def reconstruct(model: Reconstructor, t1: np.ndarray, fast: np.ndarray, band: Ba
         total[part] = model.image(total[part] / counts[part, None, None], volumes[1][part], band)
 
     _in_batches(device, len(fast), fast[0].size, prepare)
-    for chosen, mirrored in ((windows[::2], ()), (windows[1::2], (2,))):
-        _in_batches(device, len(chosen), fast[0].size, lambda part: run(chosen[part], mirrored))  # noqa: B023
+    for first in range(apart := depth + depth % 2):  # The windows of one round share no slice.
+        among = windows[first::apart]
+        _in_batches(device, len(among), fast[0].size, partial(run, among, (2,) if first % 2 else ()))
     _in_batches(device, len(fast), fast[0].size, finish)
     return total.cpu().numpy()
 

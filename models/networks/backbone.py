@@ -38,7 +38,9 @@ class Backbone(nn.Module):
 
     def freeze(self) -> None:
         """For inference: fold the normalisations, and keep the weights in the precision that they are used in."""
-        if isinstance(self.layers, DenseUnet | Unet):
+        if isinstance(self.layers, DenseUnet):
+            self.layers.fold(in_integers=self.device.type == "cpu" and has_bfloat16(self.device))
+        elif isinstance(self.layers, Unet):
             self.layers.fold()
         self.to(dtype=_fastest_type(self.device), memory_format=torch.channels_last)  # type: ignore[call-overload]
 

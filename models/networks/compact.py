@@ -13,7 +13,7 @@ class _Residual(nn.Module):
         self.inner, self.outer = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
 
     def forward(self, features: Tensor) -> Tensor:
-        return features + self.outer(functional.silu(self.inner(features)))
+        return self.outer(functional.silu(self.inner(features), inplace=True)).add_(features)
 
 
 def _blocks(width: int, depth: int) -> nn.Sequential:
@@ -40,5 +40,5 @@ class CompactUnet(nn.Module):
             features = down(skips[-1])
         features = self.bottom(features)
         for up, block in zip(self.up, self.expanding, strict=True):
-            features = block(up(features) + skips.pop())
+            features = block(up(features).add_(skips.pop()))
         return functional.pixel_shuffle(self.last(features), 2)

@@ -1,13 +1,7 @@
 """The Dense-Unet of Xiang et al. (MICCAI 2018)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-
-STRIP_VALUES = 2**21
-"""A CPU works on strips of about this size, which stay in its cache from the activation to the convolution."""
 
 
 class DenseBlock(nn.Module):
@@ -25,40 +19,6 @@ class DenseBlock(nn.Module):
         for layer in self.layers:
             features = torch.cat([features, layer(features)], 1)
         return features
-
-
-class _FoldedBlock(nn.Module):
-    """A dense block for inference. Features are written once, and each batch norm is one multiply-add."""
-
-    def __init__(self, block: DenseBlock) -> None:
-        super().__init__()
-        self.convolutions: Any = nn.ModuleList(layer[2] for layer in block.layers)  # type: ignore[index]
-        self.norms = nn.ParameterList(_affine(layer[0]) for layer in block.layers)  # type: ignore[index]
-
-    def forward(self, *parts: Tensor) -> Tensor:
-        batch, _, height, width = parts[0].shape
-        last = self.convolutions[-1]
-        features = parts[0].new_empty((batch, height, width, last.in_channels + last.out_channels)).movedim(3, 1)
-        filled = 0
-        for part in parts:
-            features[:, filled : (filled := filled + part.shape[1])] = part
-        rows = max(1, STRIP_VALUES // (batch * width * features.shape[1])) if features.is_cpu else height
-        for convolution, (scale, shift) in zip(self.convolutions, self.norms, strict=True):
-            for top in range(0, height, rows):
-                strip = torch.addcmul(shift, features[:, :filled, max(0, top - 1) : top + rows + 1], scale).relu_()
-                if any(edges := (int(top == 0), int(top + rows >= height))):
-                    strip = functional.pad(strip, (0, 0, *edges))
-                added = functional.conv2d(strip, convolution.weight, convolution.bias, padding=(0, 1))
-                features[:, filled : filled + added.shape[1], top : top + rows] = added
-            filled += convolution.out_channels
-        return features
-
-
-def _affine(norm: nn.BatchNorm2d) -> Tensor:
-    """Its scale and shift."""
-    assert norm.running_mean is not None and norm.running_var is not None
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return torch.stack([scale, norm.bias - scale * norm.running_mean])[..., None, None].detach()
 
 
 class DenseUnet(nn.Module):
@@ -81,11 +41,13 @@ class DenseUnet(nn.Module):
         self.expanding = nn.ModuleList(DenseBlock(2 * width + added, growth, layers) for _ in range(poolings))
         self.last = nn.Conv2d(rising[-1], outputs, 1)
 
-    def fold(self) -> None:
-        self.bottom = _FoldedBlock(self.bottom)  # type: ignore[assignment]
+    def fold(self, in_integers: bool) -> None:
+        from models.networks.dense_inference import FoldedBlock  # Loads the compiler, which no other network needs.
+
+        self.bottom = FoldedBlock(self.bottom, in_integers)  # type: ignore[assignment]
         for blocks in (self.contracting, self.expanding):
             for number, block in enumerate(blocks):
-                blocks[number] = _FoldedBlock(block)  # type: ignore[arg-type]
+                blocks[number] = FoldedBlock(block, in_integers)
         for down in self.down:  # Pooling commutes with what is linear, and leaves it a quarter of the work.
             down.insert(0, down.pop(2))  # type: ignore[operator]
 
