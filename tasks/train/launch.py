@@ -13,6 +13,7 @@ import ray.train.torch
 
 from infra.environment import own_signals, variables
 from infra.errors import InputError, StorageError, reason
+from infra.logs import LOG
 from infra.ray_cluster import cluster_size, node_cpus, on_ray_cluster, rounded_share
 from tasks.train.loop import Job, train
 from tasks.train.rendezvous import ThroughFile
@@ -68,7 +69,8 @@ def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> None
             trainer.fit()
         except SystemExit:  # Ray Train answers Ctrl-C by exiting with success.
             raise KeyboardInterrupt from None
-        except ray.train.TrainingFailedError:
+        except ray.train.TrainingFailedError as failure:
+            LOG.warning("%s", failure)
             error = scratch / "error.json"
             cause = error.read_json() if error.identity() else "its workers kept dying, perhaps out of memory"
             raise InputError(f"training failed: {cause}") from None

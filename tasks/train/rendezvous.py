@@ -5,7 +5,6 @@ torch's TCP rendezvous listens on every interface, and asks the DNS server for i
 
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -27,15 +26,12 @@ class _FileBackend(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: ThroughFile) -> None:
-        group = {
-            "backend": backend_config.backend,
-            # Restarted workers must not meet what the earlier ones wrote.
-            "init_method": f"file://{Path(backend_config.folder, uuid.uuid4().hex)}",
-            "world_size": len(worker_group),
-        }
+        # A new name each time, since restarted workers must not meet what the earlier ones wrote.
+        url, size = f"file://{backend_config.folder}/{uuid.uuid4().hex}", len(worker_group)
         ray.get(
-            [
-                worker_group.execute_single_async(rank, distributed.init_process_group, rank=rank, **group)
-                for rank in range(len(worker_group))
-            ]
+            [worker_group.execute_single_async(n, _join, backend_config.backend, url, n, size) for n in range(size)]
         )
+
+
+def _join(backend: str, url: str, rank: int, size: int) -> None:
+    distributed.init_process_group(backend, url, rank=rank, world_size=size)
