@@ -92,8 +92,17 @@ def throughput(out: Path) -> dict[str, Any]:
     }
 
 
+def _opening_seconds(page: Path) -> float:
+    """Headless Chromium, from its start to a picture of the first screen."""
+    flags = "--headless", "--no-sandbox", "--disable-background-networking", f"--user-data-dir={page.parent}/profile"
+    began = time.perf_counter()
+    command = ["chromium", *flags, "--window-size=1400,1000", f"--screenshot={page}.png", page.as_uri()]
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
 def scale(out: Path) -> dict[str, Any]:
-    """One-slice subjects, from S3 to S3."""
+    """One-slice subjects from S3 to S3, and the opening of their downloaded report."""
     if "QUICKMRI_BENCH_S3" not in os.environ:
         return {"skipped": "set QUICKMRI_BENCH_S3"}
     figures = {}
@@ -101,7 +110,14 @@ def scale(out: Path) -> dict[str, Any]:
         root = locate(os.environ["QUICKMRI_BENCH_S3"]) / uuid.uuid4().hex
         _moled_cohort(root / "in", subjects, 1)
         first, again = (quickmri("infer", root / "in", root / "out", "--model", MODEL) for _ in range(2))
-        figures[str(subjects)] = {"first": first, "again": again, "seconds_each": first.seconds / subjects}
+        for path in (root / "out").files(lambda folder: folder == "figures"):
+            locate(out / f"{subjects}/{path}").write((root / "out" / path).read())
+        figures[str(subjects)] = {
+            "first": first,
+            "again": again,
+            "seconds_each": first.seconds / subjects,
+            "report_opens_seconds": _opening_seconds(out / f"{subjects}/report.html"),
+        }
         root.delete()
     return figures
 

@@ -72,7 +72,6 @@ def stages(out: Path, **sections: Any) -> None:
     from flows.config import RunConfig
     from flows.pipeline import run_pipeline
 
-    set_defaults()
     rows = run_pipeline(RunConfig.model_validate({"out": str(out), **sections}))
     if exit_code(rows):
         raise SystemExit("\n".join(summary(rows)))
@@ -80,6 +79,7 @@ def stages(out: Path, **sections: Any) -> None:
 
 def main(*parts: Callable[[Path], dict[str, Any]]) -> None:
     """The command line of a benchmark: OUT [PART ...]."""
+    set_defaults()
     named = {part.__name__: part for part in parts}
     if len(sys.argv) < 2 or not named.keys() >= set(sys.argv[2:]):
         raise SystemExit(f"usage: OUT [{' '.join(named)}]")

@@ -5,6 +5,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from safetensors.torch import load
 from scipy import ndimage
 
 from benchmarks.measure import data, main, score, stages
@@ -13,10 +14,10 @@ from infra.tables import read_table
 from models.engine import reconstruct
 from models.kspace import under_sampled
 from models.metrics import psnr
-from tasks.bundle import open_bundle
+from tasks.bundle import build_model, open_bundle
 from tasks.preprocess.prepared import OpenExam
 
-DENSE = {"network": "dense-unet-small", "steps": 1100, "batch": 2, "caution": 1}
+DENSE = {"network": "dense-unet-small", "steps": 1100, "batch": 2, "caution": 0}
 
 
 def _gains(out: Path, cohort: str, **evaluate: Any) -> dict[str, Any]:
@@ -30,6 +31,10 @@ def _gains(out: Path, cohort: str, **evaluate: Any) -> dict[str, Any]:
     return gains
 
 
+def _exam(out: Path, subject: str) -> OpenExam:
+    return OpenExam(locate(next((out.parent / "work/preprocess").glob(f"sub-{subject}-*"))))
+
+
 def _one_fold(out: Path, **settings: Any) -> dict[str, Any]:
     train = {"recon": settings | {"participant_label": ["07", "19"]}}
     stages(out, work=str(out.parents[1] / "work"), workers=1, cohort=str(data() / "ms-1mm"), train=train)
@@ -38,6 +43,16 @@ def _one_fold(out: Path, **settings: Any) -> dict[str, Any]:
 
 def paper(out: Path) -> dict[str, Any]:
     return {"dense-unet": _gains(out / "both", "ms-1mm", cross_validate=True, recon=DENSE)}
+
+
+def engine(out: Path) -> dict[str, Any]:
+    """What the engine's precision costs a trained Dense-Unet: a fold of `paper`, on 20 slices of its test subject."""
+    bundle = open_bundle(str(out.parent / "paper/both/evaluation/folds/dense-unet-small_both_8x_26"))
+    exam, eager = _exam(out, "26"), build_model(bundle.card).eval()
+    eager.load_state_dict(load(bundle.weights))
+    t1, fast, truth, brain = (each[80:100] for each in (*map(exam.levelled, ("t1", "fast", "t2")), exam.read("mask")))
+    models: dict[str, Any] = {"eager_db": eager, "engine_db": bundle.load()}
+    return {name: psnr(reconstruct(model, t1, fast, exam.band), truth, brain) for name, model in models.items()}
 
 
 def ablations(out: Path) -> dict[str, Any]:
@@ -49,8 +64,7 @@ def ablations(out: Path) -> dict[str, Any]:
 
 
 def default(out: Path) -> dict[str, Any]:
-    budgets = {"ms-1mm": {"steps": 1500}, "ms-raw": {"steps": 1000, "caution": 1}}
-    return {name: _gains(out / name, name, cross_validate=True, recon=recon) for name, recon in budgets.items()}
+    return {name: _gains(out / name, name, cross_validate=True, recon={"steps": 5000}) for name in ("ms-1mm", "ms-raw")}
 
 
 def shipped(out: Path) -> dict[str, Any]:
@@ -67,7 +81,7 @@ def shipped(out: Path) -> dict[str, Any]:
         stages(out / name, cohort=str(out / "in"), infer={"model": "t2-8x", "allow_missing_t1": True})
         result = out / name / "sub-001/anat/sub-001_acq-fast_desc-recon_T2w.nii.gz"
         figures[name] = score("recon", source / "sub-001_T2w.nii.gz", fast, result)
-    exam = OpenExam(locate(next((out.parent / "work/preprocess").glob("sub-001-*"))))
+    exam = _exam(out, "001")
     return figures | {f"{size} mm": _spheres(open_bundle("t2-8x").load(), exam, size) for size in (3, 5, 8)}
 
 
@@ -97,7 +111,7 @@ def robustness(out: Path) -> dict[str, Any]:
     figures = {}
     for subject in ("07", "19", "26"):
         model = open_bundle(str(out.parent / f"default/ms-1mm/evaluation/folds/compact_both_8x_{subject}")).load()
-        exam = OpenExam(locate(next((out.parent / "work/preprocess").glob(f"sub-{subject}-*"))))
+        exam = _exam(out, subject)
         t1, fast, truth, brain = *(exam.levelled(name) for name in ("t1", "fast", "t2")), exam.read("mask")
         guides = {"missing": 0 * t1} | {f"2 mm along axis {axis}": np.roll(t1, 2, axis) for axis in range(3)}
         gains = {
@@ -109,4 +123,4 @@ def robustness(out: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    main(paper, ablations, default, robustness, shipped)
+    main(paper, engine, ablations, default, robustness, shipped)

@@ -14,8 +14,9 @@ from models.recon import low_pass
 PATCH = (40, 120)
 """Long along phase encoding, where the missing detail has to be inferred from far around."""
 T1_MISSING_SHARE = 0.03
-T1_MOVED_SHARE = 0.06
+T1_MOVED_SHARE = 0.08
 LESION_SHARE = 0.5
+DECOYS = 6
 PHASE_SHARE = 0.15
 OUTSIDE_WEIGHT = 0.1
 
@@ -53,27 +54,40 @@ def _posed(anatomy: Anatomy, slices: int, rng: np.random.Generator) -> tuple[Ten
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * rng.choice([-1, 1], 2)
     offsets = np.stack(np.meshgrid(*(np.arange(size) - size // 2 for size in PATCH), indexing="ij"), -1)
     points = centre[1:] + offsets @ turn.T * scale
-    moved = rng.normal(0, 1.2, 2) / spacing[1:] * (rng.random() < T1_MOVED_SHARE)
+    moved = rng.normal(0, 1.5, 2) / spacing[1:] * (rng.random() < T1_MOVED_SHARE)
     t1, t2 = _sampled(window[0], points + moved, mode), _sampled(window[1], points, mode)
     return t1, t2, _sampled(window[2], points, "nearest"), spacing * [1, scale, scale]
 
 
-def _with_lesions(t1: Tensor, t2: Tensor, mask: Tensor, spacing: np.ndarray, rng: np.random.Generator) -> Tensor:
-    """In place. Each shows in T2 alone, in T1 alone or in both, so that only the fast scan can vouch for one.
+def _ellipsoid(shape: torch.Size, centre: np.ndarray, radii: np.ndarray, rng: np.random.Generator) -> Tensor:
+    """Each voxel's share of it, with an edge of random softness. Sizes are in voxels."""
+    axes = np.ix_(*(np.arange(size) - middle for size, middle in zip(shape, centre, strict=True)))
+    distance = np.sqrt(sum(np.square(axis / r, dtype=np.float32) for axis, r in zip(axes, radii, strict=True)))
+    return torch.from_numpy(np.clip(0.5 + (1 - distance) * float(radii[1] * rng.uniform(0.5, 3)), 0, 1))
 
-    Returns where one shows in T1 alone.
-    """
-    misleading = torch.zeros_like(t1)
+
+def _t1_contrast(rng: np.random.Generator) -> float:
+    return rng.uniform(-0.7, -0.15) if rng.random() < 0.8 else rng.uniform(0.15, 0.6)
+
+
+def _add_lesions(t1: Tensor, t2: Tensor, mask: Tensor, spacing: np.ndarray, rng: np.random.Generator) -> None:
+    """Each shows in T2 alone, in T1 alone or in both, so that only the fast scan can vouch for one."""
     for _ in range(rng.integers(1, 4)):
         radii = np.exp(rng.uniform(np.log(1.2), np.log(6)) + rng.normal(0, 0.15, 3)) / spacing
-        axes = np.ix_(*((np.arange(size) - rng.uniform(0, size - 1)) for size in t1.shape))
-        distance = np.sqrt(sum(np.square(axis / r, dtype=np.float32) for axis, r in zip(axes, radii, strict=True)))
-        share = torch.from_numpy(np.clip(0.5 + (1 - distance) * float(radii[1] * rng.uniform(0.5, 2)), 0, 1)) * mask
+        share = _ellipsoid(t1.shape, rng.uniform(0, np.array(t1.shape) - 1), radii, rng) * mask
         in_t1, in_t2 = ((True, False), (False, True), (True, True))[rng.choice(3, p=[0.45, 0.3, 0.25])]
-        t1 *= 1 + share * in_t1 * (rng.uniform(-0.7, -0.15) if rng.random() < 0.8 else rng.uniform(0.15, 0.6))
+        t1 *= 1 + share * in_t1 * _t1_contrast(rng)
         t2 *= 1 + share * in_t2 * (rng.uniform(0.2, 1.2) if rng.random() < 0.85 else rng.uniform(-0.6, -0.2))
-        misleading = misleading.maximum(share * (not in_t2))
-    return misleading
+
+
+def with_decoys(t1: Tensor, weight: Tensor, rng: np.random.Generator) -> Tensor:
+    """The T1w with spots in its bright tissue that the T2w does not have. Small ones are the hardest to tell."""
+    tissue, spotted = np.argwhere(((weight > OUTSIDE_WEIGHT) & (t1 > 0.6)).numpy()), t1.clone()
+    for centre in rng.choice(tissue, DECOYS) if len(tissue) else ():
+        radii = np.exp(rng.triangular(np.log(1.1), np.log(1.3), np.log(6)) + rng.normal(0, 0.15, 3))
+        radii[0] *= 1 if rng.random() < 0.7 else 0.3  # As in thick slices.
+        spotted *= 1 + _ellipsoid(t1.shape, centre + rng.uniform(-0.5, 0.5, 3), radii, rng) * _t1_contrast(rng)
+    return spotted
 
 
 def _noise(like: Tensor, rng: np.random.Generator) -> Tensor:
@@ -96,13 +110,10 @@ def _scanned(t2: Tensor, band: Band, rng: np.random.Generator) -> Tensor:
     return torch.hypot(*low_pass(parts + _noise(parts, rng) * rng.uniform(0, 0.04), band))
 
 
-def training_patch(anatomy: Anatomy, slices: int, band: Band, caution: float, rng: np.random.Generator) -> Tensor:
-    """T1w, fast scan, T2w and the loss's weight, shape (4, slices, *PATCH).
-
-    `caution` is the weight within lesions that only the T1w shows. They are too few voxels to count otherwise.
-    """
+def training_patch(anatomy: Anatomy, slices: int, band: Band, rng: np.random.Generator) -> Tensor:
+    """T1w, fast scan, T2w and the loss's weight, shape (4, slices, *PATCH)."""
     t1, t2, mask, spacing = _posed(anatomy, slices, rng)
-    misleading = _with_lesions(t1, t2, mask, spacing, rng) if rng.random() < LESION_SHARE else torch.zeros(())
-    weight = mask.clamp(OUTSIDE_WEIGHT, 1) * (1 + (caution - 1) * misleading)
+    if rng.random() < LESION_SHARE:
+        _add_lesions(t1, t2, mask, spacing, rng)
     t1, t2 = _varied(t1, rng) * (rng.random() > T1_MISSING_SHARE), _varied(t2, rng)
-    return torch.stack([t1, _scanned(t2, band, rng), t2, weight])
+    return torch.stack([t1, _scanned(t2, band, rng), t2, mask.clamp(OUTSIDE_WEIGHT, 1)])

@@ -84,4 +84,5 @@ def non_local_means(voxels: np.ndarray, sigma: float, across_slices: bool, stren
         slab = padded[start : start + depth + 2 * halo]
         filtered = _filter(slab.ravel(), shifts[shifts > 0], strides, strength).reshape(slab.shape)
         result[start : start + depth] = filtered[halo : len(slab) - halo, _HALO:-_HALO, _HALO:-_HALO]
-    return np.sqrt(np.maximum(result**2 - 1, 0)) * f32(sigma) * (voxels > 0)
+    # What is darker than the floor is dimmed and not cleared, so that dark fluid still differs from no tissue.
+    return np.sqrt(np.maximum(result**2 - 1, result**2 / 4)) * f32(sigma) * (voxels > 0)

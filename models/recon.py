@@ -88,11 +88,18 @@ class Reconstructor(nn.Module):
 
 
 class ReconLoss(nn.Module):
-    """Mean squared error, weighted by voxel."""
+    """Mean squared error, weighted by voxel; and `caution` times the squared change that decoys in the T1w make.
 
-    def __init__(self, model: Reconstructor) -> None:
+    Comparing two results cancels the noise and the anatomy, which would drown a few voxels of decoy in the error.
+    """
+
+    def __init__(self, model: Reconstructor, caution: float = 0.0) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.caution = model, caution
 
     def forward(self, t1: Tensor, fast: Tensor, band: Tensor, t2: Tensor, weight: Tensor) -> Tensor:
-        return ((self.model(t1, fast, (int(band[0]), int(band[1]))) - t2).square() * weight).mean()
+        """`t1` may go on past the batch, with its first examples again, now with decoys."""
+        count, repeated = len(fast), len(t1) - len(fast)
+        results = self.model(t1, torch.cat([fast, fast[:repeated]]), (int(band[0]), int(band[1])))
+        error = ((results[:count] - t2).square() * weight).mean()
+        return error + self.caution * (results[count:] - results[:repeated]).square().mean() if repeated else error

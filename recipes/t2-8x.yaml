@@ -5,5 +5,5 @@ workers: 1
 train:
   recon:
     cohort: [../data/ms-raw, ../data/ms-1mm]
-    steps: 8000
+    steps: 30000
     validation_subjects: 0 # Six subjects are too few to spare one. Another site's exam is the test.

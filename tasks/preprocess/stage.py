@@ -15,7 +15,7 @@ from tasks.preprocess.worker import Export, Prepare, store_path
 from tasks.report import methods
 from tasks.runner import Item, Run, Stage
 
-VERSION = 1
+VERSION = 2
 Wanted = Literal["full", "fast", "both"]
 
 

@@ -1,5 +1,6 @@
 """Training batches for the reconstruction, under-sampled as they are drawn."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from infra.storage import Location
-from models.augmentation import PATCH, Anatomy, training_patch
+from models.augmentation import PATCH, Anatomy, training_patch, with_decoys
 from models.engine import reconstruct
 from models.kspace import central_band
 from models.metrics import psnr
@@ -21,6 +22,7 @@ from tasks.train.settings import ReconSettings
 
 EXAMS_IN_MEMORY = 12
 RATIO_SPREAD = (0.85, 1.1)
+DECOY_SHARE = 0.25
 
 
 class ReconBatches:
@@ -38,11 +40,16 @@ class ReconBatches:
     def patches(self, step: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
         band = central_band(PATCH, self._preprocess.ratio * rng.uniform(*RATIO_SPREAD), self._preprocess.box)
         slices, count = self._settings.slices, self._settings.batch
-        patches = [
-            training_patch(self._pool.draw(step, rng), slices, band, self._settings.caution, rng) for _ in range(count)
-        ]
+        patches = [training_patch(self._pool.draw(step, rng), slices, band, rng) for _ in range(count)]
         t1, fast, t2, weight = torch.stack(patches, 1)
-        return t1, fast, torch.tensor(band), t2, weight
+        repeated = range(math.ceil(DECOY_SHARE * count) if self._settings.caution else 0)
+        return (
+            torch.stack([*t1, *(with_decoys(t1[n], weight[n], rng) for n in repeated)]),
+            fast,
+            torch.tensor(band),
+            t2,
+            weight,
+        )
 
     def whole_slices(self, step: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
         anatomy = self._pool.draw(step, rng)
@@ -67,7 +74,7 @@ class ReconTask:
         assert isinstance(model, Reconstructor)
         sources = [ReconBatches(self, exams, rank) for exams in (self.training, self.validation) if exams]
         batches = [each.patches if self.settings.augment else each.whole_slices for each in sources]
-        return [Phase("reconstruction", 1.0, ReconLoss(model), *batches)]
+        return [Phase("reconstruction", 1.0, ReconLoss(model, self.settings.caution), *batches)]
 
     def calibrate(self, model: nn.Module) -> None:
         """A reconstruction carries only its weights."""

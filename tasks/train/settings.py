@@ -76,8 +76,8 @@ class ReconSettings(TrainSettings):
     """Keep the measured lines and predict only the rest. The paper predicts the whole image."""
     augment: bool = True
     """Train on patches of varied pose and contrast. The paper trains on whole slices and their mirror images."""
-    caution: Annotated[float, Field(ge=1, le=1000)] = 100
-    """How much more the loss counts in inserted lesions that only the T1w shows, so that they are not copied."""
+    caution: Annotated[float, Field(ge=0, le=1000)] = 10
+    """The weight of the loss against copying spots that only the T1w shows. More costs a little PSNR."""
     validation_subjects: NonNegativeInt | None = None
     """How many subjects to hold out, to choose the best checkpoint. Default: a tenth, from five subjects on."""
 

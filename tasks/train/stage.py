@@ -20,7 +20,7 @@ from tasks.train.settings import MappingSettings, ReconSettings
 if TYPE_CHECKING:
     from tasks.train.loop import Job
 
-VERSION = 1
+VERSION = 2
 OUTPUTS = ("model", "training.tsv", "tensorboard", "samples.jpg")
 _ARCHITECTURE = ("network", "slices", "inputs", "keeps_band", "features")
 

@@ -4,17 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from models.engine import reconstruct, tuned
+from models.augmentation import with_decoys
+from models.engine import BATCH_PIXELS, reconstruct, tuned
 from models.kspace import central_band, to_image, to_kspace, under_sampled
 from models.mapping import Mapper, MappingSpec
 from models.moled.features import echo_features
 from models.moled.field_map import undistorted
 from models.moled.separation import fit_echoes
 from models.moled.signal import Phantom, simulate
-from models.networks.backbone import Backbone
+from models.networks.backbone import Backbone, has_bfloat16
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
 from models.pretraining import MaskedPretraining, patch_mask
-from models.recon import DETAIL_GAIN, ReconSpec, Reconstructor, low_pass
+from models.recon import DETAIL_GAIN, ReconLoss, ReconSpec, Reconstructor, low_pass
 from models.training import _orthogonalised, rate_factor
 from tasks.simulate.protocol_files import load_protocol
 
@@ -59,17 +60,41 @@ def test_windows_are_averaged_where_they_overlap_and_every_other_is_mirrored():
     assert volume[2] == pytest.approx(((first[2] + second[1] + third[0]) / 3).numpy(), abs=1e-5)
 
 
+@pytest.mark.parametrize("bfloat16", [False, True])
 @pytest.mark.parametrize("name", ["compact", "dense-unet-small", "unet"])
-def test_tuning_a_network_keeps_its_output(name, monkeypatch):
-    monkeypatch.setattr("models.networks.dense_unet.STRIP_VALUES", 2**16)
-    monkeypatch.setattr("models.networks.backbone.has_bfloat16", lambda _: False)
+def test_tuning_a_network_keeps_its_output(name, bfloat16, monkeypatch):
+    if bfloat16 and not has_bfloat16(torch.device("cpu")):
+        pytest.skip("this CPU has no bfloat16")
+    monkeypatch.setattr("models.networks.dense_inference.STRIP_VALUES", 2**16)
+    monkeypatch.setattr("models.networks.backbone.has_bfloat16", lambda _: bfloat16)
     model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS[name], 3, "both", keeps_band=False)))
     for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
         for values in (norm.weight, norm.bias, norm.running_mean):
             torch.nn.init.uniform_(values, -1, 1)
         torch.nn.init.uniform_(norm.running_var, 0.5, 2)
     images = torch.rand(2, 6, 50, 36)
-    assert torch.allclose(tuned(deepcopy(model), "cpu").backbone(images), model.backbone(images), atol=1e-4)
+    found, expected = tuned(deepcopy(model), "cpu").backbone(images), model.backbone(images)
+    assert (found - expected).abs().max() < (0.03 if bfloat16 else 1e-4) * expected.abs().max()
+
+
+def test_cores_that_share_out_the_batches_give_what_one_does(monkeypatch):
+    monkeypatch.setitem(BATCH_PIXELS, "cpu", 1)
+    model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=True)))
+    (t1, fast), before, results = torch.rand(2, 30, 16, 16).numpy(), torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(reconstruct(model, t1, fast, (16, 3)))
+        assert torch.get_num_threads() == threads
+    torch.set_num_threads(before)
+    assert np.array_equal(*results)
+
+
+def test_decoys_cost_caution_times_the_squared_change_that_they_make():
+    t1, fast, t2 = torch.rand(3, 4, 3, 16, 16)
+    spotted = with_decoys(t1[0], torch.ones(3, 16, 16), np.random.default_rng(0))
+    loss = ReconLoss(lambda t1, fast, _: fast + 0.5 * t1, caution=8)
+    plain, both = (loss(each, fast, (16, 3), t2, 1) for each in (t1, torch.cat([t1, spotted[None]])))
+    assert (spotted != t1[0]).any() and torch.isclose(both - plain, 2 * (spotted - t1[0]).square().mean(), rtol=1e-3)
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved():
