@@ -9,6 +9,7 @@ from models.moled.encoding import Encoding
 from models.moled.pathways import expand
 from models.moled.protocol import Protocol
 
+MAP_NAMES = {"t2": "T2", "t2star": "T2*"}
 MIN_SPREAD = 0.01
 """A decay is encoded when it acts on the echoes for times that differ by this many seconds."""
 
@@ -75,14 +76,17 @@ def main_echoes(protocol: Protocol) -> tuple[Echo, ...]:
     return tuple(echo for echo in echoes(protocol) if echo.main)
 
 
-def encoded_maps(protocol: Protocol) -> tuple[str, ...]:
-    """An echo decays as exp(-(TE - |tau|) / T2 - |tau| / T2*), so each map needs its own time to vary."""
+def decay_times(protocol: Protocol) -> dict[str, list[float]]:
+    """How long each map acts on the main echoes, which decay as exp(-(TE - |tau|) / T2 - |tau| / T2*)."""
     main = main_echoes(protocol)
-    times = {
+    return {
         "t2": [echo.echo_time - abs(echo.dephasing_time) for echo in main],
         "t2star": [abs(echo.dephasing_time) for echo in main],
     }
-    return tuple(name for name, values in times.items() if main and np.ptp(values) > MIN_SPREAD)
+
+
+def encoded_maps(protocol: Protocol) -> tuple[str, ...]:
+    return tuple(name for name, times in decay_times(protocol).items() if times and np.ptp(times) > MIN_SPREAD)
 
 
 def stays_distorted(protocol: Protocol) -> bool:

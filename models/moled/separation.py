@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from models.moled.echoes import encoded_maps, main_echoes
+from models.moled.echoes import decay_times, encoded_maps, main_echoes
 from models.moled.protocol import Protocol
 
 WINDOW = 0.42
@@ -85,11 +85,7 @@ def power(values: Tensor) -> Tensor:
 
 def fit_echoes(kspace: Tensor, protocol: Protocol) -> Tensor:
     """The baseline: a weighted log-linear fit to the separated echoes, at the nominal flip angles."""
-    main, maps = main_echoes(protocol), encoded_maps(protocol)
-    times = {
-        "t2": [echo.echo_time - abs(echo.dephasing_time) for echo in main],
-        "t2star": [abs(echo.dephasing_time) for echo in main],
-    }
+    main, maps, times = main_echoes(protocol), encoded_maps(protocol), decay_times(protocol)
     design = torch.tensor([[1.0] * len(main), *(times[name] for name in maps)], device=kspace.device).T.double()
     magnitudes = separate(kspace, protocol).echoes.abs().movedim(1, -1).double()
     magnitudes = (magnitudes / magnitudes.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)).clamp(min=1e-4)

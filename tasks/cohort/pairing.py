@@ -7,6 +7,7 @@ from typing import Literal
 
 from infra.errors import InputError
 from infra.records import digest
+from infra.storage import size_of
 from tasks.cohort.scans import Exam, Scan
 
 Route = Literal["maps", "pd-t2", "t2w"]
@@ -85,7 +86,7 @@ class Pair:
     @property
     def fingerprint(self) -> str:
         """Recognises the T2w scan again, wherever it is copied to, without naming it."""
-        return digest(self.t2.stem(), self.t2.identity.partition("-")[0])
+        return digest(self.t2.stem(), str(size_of(self.t2.identity)))
 
     @property
     def is_fast(self) -> bool:

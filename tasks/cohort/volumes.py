@@ -35,22 +35,23 @@ class Volume:
     def shares_grid(self, other: "Volume") -> bool:
         return self.voxels.shape == other.voxels.shape and np.allclose(self.affine, other.affine, atol=2e-3)
 
+    def _copied(self) -> Self:
+        return self.holding(np.ascontiguousarray(self.voxels))
+
     def _viewed(self, arrangement: np.ndarray) -> Self:
         voxels = orientations.apply_orientation(self.voxels, arrangement)
         return type(self)(voxels, self.affine @ orientations.inv_ornt_aff(arrangement, self.voxels.shape))
 
     def rearranged(self, arrangement: np.ndarray) -> Self:
         """`arrangement` gives, for each present axis, its new place and direction."""
-        view = self._viewed(arrangement)
-        return view.holding(np.ascontiguousarray(view.voxels))
+        return self._viewed(arrangement)._copied()
 
     def viewed_like(self, affine: np.ndarray) -> Self:
         """With the axis order and directions of a grid that it is parallel to, and without a copy."""
         return self._viewed(orientations.io_orientation(np.linalg.solve(affine, self.affine)))
 
     def arranged_like(self, affine: np.ndarray) -> Self:
-        view = self.viewed_like(affine)
-        return view.holding(np.ascontiguousarray(view.voxels))
+        return self.viewed_like(affine)._copied()
 
 
 def require_anatomy(location: Location, header: Header, fourth_axis: int | None = None) -> None:

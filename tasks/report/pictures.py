@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from models.kspace import to_image
+from models.moled.echoes import MAP_NAMES
 from tasks.cohort.volumes import Volume, foreground
 from tasks.preprocess.prepared import OpenExam
 from tasks.report.drawing import Panel, sheet
@@ -13,7 +14,6 @@ from tasks.report.drawing import Panel, sheet
 MASK_MARGIN_MM = 4
 SKIN_MM, SCALP_AND_SKULL_MM = 6, 12
 """Left out under the head's surface: beside a brain mask, and without one."""
-MAP_NAMES = {"t2": "T2", "t2star": "T2*"}
 MAP_TOPS_MS = {"t2": 200, "t2star": 120}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from infra.arrays import Arrays
 from infra.errors import InputError
 from infra.records import require_format
-from infra.storage import Location
+from infra.storage import Location, size_of
 from models.moled.protocol import Protocol
 
 FORMAT = 1
@@ -61,7 +61,7 @@ def open_dataset(root: Location) -> Dataset:
     manifest = (root / MANIFEST).read_json()
     require_format(manifest.get("format"), FORMAT, root / MANIFEST)
     # A missing chunk would read as zeros. Sizes, unlike identities, survive a copy to another place.
-    stored = {path: identity.partition("-")[0] for path, identity in (root / STORE).files().items()}
+    stored = {path: str(size_of(identity)) for path, identity in (root / STORE).files().items()}
     for path, size in manifest["files"].items():
         if stored.get(path) != size:
             raise InputError(f"{root / STORE / path} is missing or damaged; run `quickmri simulate` again")

@@ -7,17 +7,16 @@ import numpy as np
 
 from infra.errors import InputError
 from infra.storage import Location
-from models.moled.echoes import echoes, encoded_maps, stays_distorted
+from models.moled.echoes import MAP_NAMES, echoes, encoded_maps, stays_distorted
 from models.moled.protocol import Protocol, UnsupportedSequenceError
 
 MAX_SIDE = 4096
 _REQUIRED, _OPTIONAL = ("m0", "t1", "t2"), ("t2_prime", "b0", "b1")
-_MAP_NAMES = {"t2": "T2", "t2star": "T2*"}
 
 
 def describe(protocol: Protocol) -> list[str]:
     width, height = (size * 1e3 for size in protocol.field_of_view)
-    maps = " and ".join(_MAP_NAMES[name] for name in encoded_maps(protocol)) or "no map"
+    maps = " and ".join(MAP_NAMES[name] for name in encoded_maps(protocol)) or "no map"
     lines = [
         f"{protocol.name}: {width:g} x {height:g} mm, slice {protocol.slice_thickness * 1e3:g} mm",
         f"Encodes {maps}, in {'distorted' if stays_distorted(protocol) else 'undistorted'} geometry",

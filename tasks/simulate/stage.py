@@ -6,7 +6,7 @@ from typing import Any, Literal
 from infra.arrays import Arrays, add_array, create_group
 from infra.errors import InputError
 from infra.records import Record, digest, read_records
-from infra.storage import Location
+from infra.storage import Location, size_of
 from models.moled.echoes import main_echoes, stays_distorted
 from models.moled.protocol import Protocol
 from tasks.cohort.pairing import template_scans
@@ -104,7 +104,7 @@ def _manifest(generator: Generator, key: str, samples: int, records: dict[str, R
         "settings": generator.settings.model_dump(mode="json", include=_DRAWN),
         "templates": [asdict(template) for template in generator.templates],
         "protocol": asdict(generator.protocol),
-        "files": {path.removeprefix(f"{STORE}/"): identity.partition("-")[0] for path, identity in outputs},
+        "files": {path.removeprefix(f"{STORE}/"): str(size_of(identity)) for path, identity in outputs},
     }
 
 
