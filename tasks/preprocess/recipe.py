@@ -119,6 +119,11 @@ def _t1_on_t2_grid(
     return sinc_resample(moved.voxels, np.linalg.solve(moved.affine, t2.affine), t2.voxels.shape), mask
 
 
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Negative for a T1w and a T2w of one brain. Zero for a uniform image."""
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
+
+
 def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
     paper = settings.recipe == "paper"
     if paper and pair.is_fast:
@@ -143,4 +148,6 @@ def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
     if not pair.is_fast:
         arrays["t2"] = t2.voxels / gain * mask if paper else t2.voxels / gain
     arrays["fast"] = under_sampled(arrays["t2"], band) if paper else guide.voxels / gain
+    if pair.t1 and figures["mask"] != "head":  # A scalp is bright in both.
+        figures["contrast_correlation"] = _correlation(arrays["t1"][mask][::7], arrays["fast"][mask][::7])
     return Prepared(arrays, acquired, band, figures)

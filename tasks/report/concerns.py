@@ -7,6 +7,7 @@ from typing import Any
 RULES: dict[str, tuple[str, Callable[[float], float]]] = {
     "registration_agreement": ("T1w and T2w match poorly", lambda value: 0.11 / max(value, 0.01)),
     "registration_mm": ("T1w moved far", lambda value: value / 40),
+    "contrast_correlation": ("the T1w has the contrast of a T2w", lambda value: max(0, value) / 0.45),
     "brain_litres": ("unusual brain volume", lambda value: abs(value - 1.4) / 0.6),
     "mask_dice": ("your mask differs from ours", lambda value: (1 - value) / 0.12),
     "mask_outside_head": ("the mask leaves the head", lambda value: value / 0.03),

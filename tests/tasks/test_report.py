@@ -29,11 +29,12 @@ def order(page):
 
 def test_planted_faults_fail_or_lead(tmp_path):
     root = locate(tmp_path)
-    for label in ("good", "swapped", "mask"):
+    for label in ("good", "swapped", "mask", "twice"):
         add_subject(root / "in", label, 1)
         brain = np.roll(head(1).brain, 9 * (label == "mask"), 0)
         save(anat(root / "in", label, "desc-brain_mask.nii.gz"), np.uint8(brain))
     save(anat(root / "in", "swapped", "T1w.nii.gz"), images(1)[0][:, ::-1, ::-1].copy())
+    save(anat(root / "in", "twice", "T1w.nii.gz"), images(1)[1])
     scans, _, affine = moled_exam(5, load_protocol("se-moled"), 2)
     spiked = to_kspace(scans, (0, 1))
     spiked[100, 40, 1] = 0.3 * np.abs(spiked).max()
@@ -41,9 +42,9 @@ def test_planted_faults_fail_or_lead(tmp_path):
         save(anat(root / "in", label, "acq-moled_T2w.nii"), voxels, affine)
     run(root / "out", cohort=(root / "in").url, preprocess=QUICK, infer={"model": "se-moled", "protocol": "se-moled"})
     page = (root / "out/report.html").read().decode()
-    assert set(order(page)[:3]) == {"sub-swapped", "sub-mask", "sub-spiked_acq-moled"} and len(order(page)) == 5
+    assert set(order(page)[4:]) == {"sub-good", "sub-clean_acq-moled"} and "contrast of a T2w" in page
     pictures = re.findall(r'src="(.*?)"', page)
-    assert len(pictures) == 4 and all((tmp_path / "out" / path).exists() for path in pictures)
+    assert len(pictures) == 5 and all((tmp_path / "out" / path).exists() for path in pictures)
 
 
 @pytest.mark.parametrize("recipe", ["default", "paper"])
