@@ -1,4 +1,4 @@
-"""Commands as whole processes. `scale` needs QUICKMRI_BENCH_S3, an s3:// URL to write under."""
+"""Commands as whole processes. What they do on S3 needs QUICKMRI_BENCH_S3, an s3:// URL to write under."""
 
 import os
 import shutil
@@ -62,6 +62,37 @@ def start(out: Path) -> dict[str, Any]:
     }
 
 
+def _each_command(root: Location) -> dict[str, float]:
+    for path in (data() / "ms-raw/sub-03").rglob("*.*"):
+        (root / f"in/{path.relative_to(data() / 'ms-raw')}").write(path.read_bytes())
+    cohort, work, brief = root / "in", ("--work", root / "work"), ("--steps", 20)
+    commands = {
+        "check": [cohort],
+        "preprocess": [cohort, root / "prepared", *work],
+        "train recon": [root / "recon", "--cohort", cohort, *brief, *work],
+        "infer": [cohort, root / "results", "--model", "t2-8x", "--retrospective", *work],
+        "evaluate": [root / "scores", "--cohort", cohort, "--model", "t2-8x", *work],
+        "simulate": [root / "simulated", "--protocol", MODEL, "--samples", 100],
+        "train mapping": [root / "mapping", "--data", root / "simulated", *brief],
+        "protocol": [MODEL],
+        "signal": [data() / "oracle/se-moled.seq", data() / "oracle/se-moled.npz", root / "signal.npy"],
+        "status": [root / "results"],
+        "clean": [root / "results", *work],
+    }
+    seconds = {name: quickmri(*name.split(), *arguments).seconds for name, arguments in commands.items()}
+    root.delete()
+    return seconds
+
+
+def _bucket() -> Location | None:
+    return locate(url) / uuid.uuid4().hex if (url := os.getenv("QUICKMRI_BENCH_S3")) else None
+
+
+def each(out: Path) -> dict[str, Any]:
+    """Seconds on one exam or 100 samples, which are mostly start-up. Later commands reuse the preprocessing."""
+    return {name: _each_command(root) for name, root in (("disk", locate(out)), ("s3", _bucket())) if root}
+
+
 def demo(out: Path) -> dict[str, Any]:
     return {"cost": quickmri("demo", out)}
 
@@ -81,20 +112,25 @@ def throughput(out: Path) -> dict[str, Any]:
     began = time.perf_counter()
     items = [Item(exam.name, moled_parts(exam.scans), "") for exam in discover(str(out / "in")).exams]
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
-        each = list(pool.map(partial(_bare, out, 1), items))
+        times = list(pool.map(partial(_bare, out, 1), items))
     bare, ours = time.perf_counter() - began, quickmri("infer", out / "in", out / "out", "--model", MODEL)
     return {
         "exams": subjects,
         "bare_seconds": bare,
         "infer": ours,
         "share": bare / ours.seconds,
-        "seconds_per_exam_on_one_core": float(np.median(each)),
+        "seconds_per_exam_on_one_core": float(np.median(times)),
     }
 
 
 def _opening_seconds(page: Path) -> float:
     """Headless Chromium, from its start to a picture of the first screen."""
-    flags = "--headless", "--no-sandbox", "--disable-background-networking", f"--user-data-dir={page.parent}/profile"
+    flags = (
+        "--headless",
+        "--no-sandbox",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={page.parent}/profile",
+    )
     began = time.perf_counter()
     command = ["chromium", *flags, "--window-size=1400,1000", f"--screenshot={page}.png", page.as_uri()]
     subprocess.run(command, check=True, capture_output=True)
@@ -103,11 +139,11 @@ def _opening_seconds(page: Path) -> float:
 
 def scale(out: Path) -> dict[str, Any]:
     """One-slice subjects from S3 to S3, and the opening of their downloaded report."""
-    if "QUICKMRI_BENCH_S3" not in os.environ:
+    if not (bucket := _bucket()):
         return {"skipped": "set QUICKMRI_BENCH_S3"}
     figures = {}
     for subjects in (200, 2000):
-        root = locate(os.environ["QUICKMRI_BENCH_S3"]) / uuid.uuid4().hex
+        root = bucket / str(subjects)
         _moled_cohort(root / "in", subjects, 1)
         first, again = (quickmri("infer", root / "in", root / "out", "--model", MODEL) for _ in range(2))
         for path in (root / "out").files(lambda folder: folder == "figures"):
@@ -123,4 +159,4 @@ def scale(out: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    main(start, demo, throughput, scale)
+    main(start, each, demo, throughput, scale)

@@ -46,7 +46,13 @@ def exam_sheet(exam: OpenExam, results: Mapping[str, np.ndarray], truth: np.ndar
         if truth is not None:
             panels.append(("Error x4", abs(planes[list(results)[-1]] - planes["Truth"]), top / 4, None))
         aspect = spacing[1] / spacing[0]
-        rows.append([Panel(name, plane * shown, top, None, line, aspect) for name, plane, top, line in panels])
+        box = next(iter(ndimage.find_objects(shown.astype(np.uint8))), np.s_[:, :])
+        rows.append(
+            [
+                Panel(name, (plane * shown)[box], top, None, None if line is None else line[box], aspect)
+                for name, plane, top, line in panels
+            ]
+        )
     return sheet(rows)
 
 
