@@ -41,7 +41,7 @@ bundles: install
 bench: export QUICKMRI_TEST_DATA ?= $(CURDIR)/data
 bench: install peers
 	rm -rf runs/bench
+	$(BIN)/python -m benchmarks.commands runs/bench/commands
 	$(BIN)/python -m benchmarks.preprocessing runs/bench/preprocessing
 	$(BIN)/python -m benchmarks.simulation runs/bench/simulation 1000 5000
 	$(BIN)/python -m benchmarks.inference runs/bench/inference
-	$(BIN)/python -m benchmarks.commands runs/bench/commands

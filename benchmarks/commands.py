@@ -66,7 +66,7 @@ def _each_command(root: Location) -> dict[str, float]:
     for path in (data() / "ms-raw/sub-03").rglob("*.*"):
         (root / f"in/{path.relative_to(data() / 'ms-raw')}").write(path.read_bytes())
     cohort, work, brief = root / "in", ("--work", root / "work"), ("--steps", 20)
-    commands = {
+    commands: dict[str, list[object]] = {
         "check": [cohort],
         "preprocess": [cohort, root / "prepared", *work],
         "train recon": [root / "recon", "--cohort", cohort, *brief, *work],
