@@ -30,13 +30,16 @@ def exam_sheet(exam: OpenExam, results: Mapping[str, np.ndarray], truth: np.ndar
 
     mask, t1, fast = (upright(each).voxels for each in (exam.read("mask"), exam.levelled("t1"), exam.levelled("fast")))
     spacing, areas = upright(exam.grid.voxels).spacing[:2].tolist(), mask.sum((0, 1)).cumsum()
-    has_brain_mask = exam.attributes["figures"]["mask"] != "head"
+    figures = exam.attributes["figures"]
+    has_brain_mask = figures["mask"] != "head"
+    # Cutting along a user's mask is no proof that the skin is gone.
+    skinless = figures["stripped"] or (exam.stripped and figures["mask"] != "own")
     volumes = {name: upright(each).voxels for name, each in {**results, "Truth": truth}.items() if each is not None}
     rows = []
     for level in np.searchsorted(areas, areas[-1] * np.array([0.5, 0.78])):
         brain, guide, low = mask[..., level], t1[..., level], fast[..., level]
         shown = ndimage.distance_transform_edt(~brain, spacing) < MASK_MARGIN_MM
-        if not exam.stripped:
+        if not skinless:
             head = foreground(low + guide + 1e-9)
             shown &= _deeper_than(SKIN_MM if has_brain_mask else SCALP_AND_SKULL_MM, head, spacing)
         planes = {name: voxels[..., level] for name, voxels in volumes.items()}

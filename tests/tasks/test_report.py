@@ -47,17 +47,19 @@ def test_planted_faults_fail_or_lead(tmp_path):
     assert len(pictures) == 5 and all((tmp_path / "out" / path).exists() for path in pictures)
 
 
-@pytest.mark.parametrize("recipe", ["default", "paper"])
-def test_the_skin_is_never_drawn(tmp_path, recipe):
+@pytest.mark.parametrize(("recipe", "own_mask"), [("default", False), ("paper", False), ("paper", True)])
+def test_the_skin_is_never_drawn(tmp_path, recipe, own_mask):
     root, drawn = locate(tmp_path), []
     add_subject(root / "in", "1", 1)
+    if own_mask:
+        save(anat(root / "in", "1", "desc-brain_mask.nii.gz"), np.uint8(head(1).m0 > 0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tasks.report.pictures.sheet", lambda rows: drawn.extend(rows) or b"")
         run(root / "out", cohort=(root / "in").url, preprocess=QUICK | {"recipe": recipe})
-    assert not anat(root / "out", "1", "desc-preproc_T1w.json").read_json()["SkullStripped"]
+    assert anat(root / "out", "1", "desc-preproc_T1w.json").read_json()["SkullStripped"] == own_mask
     heads = np.moveaxis(head(1).m0 > 0, -1, 0)
     for panel in (panel for row in drawn for panel in row):
-        assert 0.3 < np.count_nonzero(panel.plane) / heads.sum((1, 2)).max() < 0.8
+        assert 0.3 < np.count_nonzero(panel.plane) / heads.sum((1, 2)).max() < (0.9 if own_mask else 0.8)
     assert len(drawn) == 2
 
 
