@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _NO_TELEMETRY = {
@@ -51,12 +51,14 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 def private_folder() -> Iterator[Path]:
     """Work from an empty folder: Ray and Prefect import from the current one, where `models.py` may lie."""
     files = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _AWS_FILES if os.getenv(name)}
-    with (
-        tempfile.TemporaryDirectory(prefix="qmri", ignore_cleanup_errors=True) as folder,
-        variables(files),
-        chdir(folder),
-    ):
-        yield Path(folder)
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory(prefix="qmri", ignore_cleanup_errors=True) as folder, variables(files):
+        os.chdir(folder)
+        try:
+            yield Path(folder)
+        finally:
+            with suppress(FileNotFoundError):  # A Ray job's working folder can be removed before the job ends.
+                os.chdir(before)
 
 
 @contextmanager
