@@ -42,7 +42,9 @@ def test_planted_faults_fail_or_lead(tmp_path):
         save(anat(root / "in", label, "acq-moled_T2w.nii"), voxels, affine)
     run(root / "out", cohort=(root / "in").url, preprocess=QUICK, infer={"model": "se-moled", "protocol": "se-moled"})
     page = (root / "out/report.html").read().decode()
-    assert set(order(page)[4:]) == {"sub-good", "sub-clean_acq-moled"} and "contrast of a T2w" in page
+    assert set(order(page)[:4]) == {"sub-swapped", "sub-mask", "sub-spiked_acq-moled", "sub-twice"}
+    assert set(order(page)[4:]) == {"sub-good", "sub-clean_acq-moled"} and len(order(page)) == 6
+    assert "contrast of a T2w" in page
     pictures = re.findall(r'src="(.*?)"', page)
     assert len(pictures) == 5 and all((tmp_path / "out" / path).exists() for path in pictures)
 
