@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from models.engine import map_slices, reconstruct, tuned
-from models.kspace import central_band, under_sampled
-from models.mapping import Mapper, MappingLoss, MappingSpec
-from models.moled.protocol import Gradient, Protocol, Pulse, Train
-from models.moled.signal import Phantom, simulate
+from models.engine import tuned
+from models.mapping.network import Mapper, MappingLoss, MappingSpec
+from models.mapping.slices import map_slices
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
-from models.recon import ReconLoss, ReconSpec, Reconstructor
-from models.training import Trainer
+from models.physics.protocol import Gradient, Protocol, Pulse, Train
+from models.physics.signal import Phantom, simulate
+from models.recon.network import ReconLoss, ReconSpec, Reconstructor
+from models.recon.sampling import central_band, under_sampled
+from models.recon.volumes import reconstruct
+from models.training.trainer import Trainer
 
 TOLERANCE = 0.03
 """Of the network's own contribution to the result, in half precision against the CPU's single."""

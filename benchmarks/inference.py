@@ -13,10 +13,11 @@ import torch
 
 from benchmarks.measure import data, main
 from infra.environment import cores, keep_freed_memory, variables
-from models.engine import reconstruct, tuned
-from models.kspace import central_band, under_sampled
+from models.engine import tuned
 from models.networks.spec import RECON_NETWORKS
-from models.recon import ReconSpec, Reconstructor
+from models.recon.network import ReconSpec, Reconstructor
+from models.recon.sampling import central_band, under_sampled
+from models.recon.volumes import reconstruct
 from tasks.bundle import open_bundle
 
 SHAPE = (260, 336, 336)

@@ -9,14 +9,14 @@ import numpy as np
 from benchmarks.measure import data, main, score, stages
 from infra.arrays import Arrays
 from infra.storage import locate
-from models.engine import map_slices
+from models.mapping.slices import map_slices
 from models.metrics import TISSUE_LIMIT, map_errors
 from tasks.bundle import open_bundle
-from tasks.evaluate.maps import score_maps
-from tasks.simulate.dataset import Dataset, open_dataset
-from tasks.simulate.scanner import grid_for, scan
-from tasks.simulate.settings import Nonidealities
-from tasks.simulate.tissue import Tissue, pose, vary_contrast
+from tasks.methods.mapping.scoring import score_maps
+from tasks.simulated_set import Dataset, open_dataset
+from tasks.synthesis.scanner import grid_for, scan
+from tasks.synthesis.settings import Nonidealities
+from tasks.synthesis.tissue import Tissue, pose, vary_contrast
 
 RUNS = Path(__file__).parents[1] / "runs"
 """Where the recipes write."""

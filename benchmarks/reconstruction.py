@@ -11,11 +11,11 @@ from scipy import ndimage
 from benchmarks.measure import data, main, score, stages
 from infra.storage import locate
 from infra.tables import read_table
-from models.engine import reconstruct
-from models.kspace import under_sampled
 from models.metrics import psnr
+from models.recon.sampling import under_sampled
+from models.recon.volumes import reconstruct
+from tasks.anatomy.prepared import OpenExam
 from tasks.bundle import build_model, open_bundle
-from tasks.preprocess.prepared import OpenExam
 
 DENSE = {"network": "dense-unet-small", "steps": 1100, "batch": 2, "caution": 0}
 

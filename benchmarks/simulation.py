@@ -11,9 +11,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import data, peer, quickmri, report
-from models.moled.signal import Phantom, simulate
-from tasks.simulate.anatomy import make_head
-from tasks.simulate.protocol_files import load_protocol
+from models.physics.signal import Phantom, simulate
+from tasks.protocols.loading import load_protocol
+from tasks.synthesis.heads import make_head
 
 SIDE = 512
 MRZERO_SPINS = 4096

@@ -16,14 +16,16 @@ from infra.environment import set_defaults
 from infra.errors import reason
 from infra.storage import locate
 from infra.version import __version__
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.evaluate.settings import EvaluateSettings, FoldSettings
 from tasks.importing.settings import ImportSettings
 from tasks.infer.settings import InferSettings
-from tasks.preprocess.settings import PreprocessSettings
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.recon.settings import ReconSettings
+from tasks.protocols.names import ProtocolSource
 from tasks.settings import SHIPPED_BUNDLES, RunOptions, explain
-from tasks.simulate.settings import ProtocolSource, SimulateSettings
+from tasks.simulate.settings import SimulateSettings
 from tasks.status import exit_code, read_status, summary
-from tasks.train.settings import MappingSettings, ReconSettings
 
 app = App(
     name="quickmri",
@@ -124,8 +126,8 @@ def protocol(
 
     Example: quickmri protocol se-moled --plot se-moled.png
     """
-    from tasks.simulate import inspection
-    from tasks.simulate.protocol_files import load_protocol
+    from tasks.protocols import inspection
+    from tasks.protocols.loading import load_protocol
 
     loaded = load_protocol(TypeAdapter(ProtocolSource).validate_python(protocol))
     print("\n".join(inspection.describe(loaded)))
@@ -141,8 +143,8 @@ def signal_command(
 
     Example: quickmri signal mine.seq phantom.npz signal.npy --exact
     """
-    from tasks.simulate.inspection import write_signal
-    from tasks.simulate.protocol_files import load_protocol
+    from tasks.protocols.inspection import write_signal
+    from tasks.protocols.loading import load_protocol
 
     loaded = load_protocol(TypeAdapter(ProtocolSource).validate_python(protocol))
     print(f"Wrote a signal of shape {write_signal(loaded, locate(phantom), locate(out), exact)} to {out}")

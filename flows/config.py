@@ -7,12 +7,13 @@ from pydantic import BeforeValidator, model_validator
 
 from infra.storage import DiskLocation, locate
 from infra.yaml_files import read_yaml
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.evaluate.settings import EvaluateSettings
 from tasks.infer.settings import InferSettings
-from tasks.preprocess.settings import PreprocessSettings
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.recon.settings import ReconSettings
 from tasks.settings import BundleSource, Place, RunOptions, Settings, Several, validated
 from tasks.simulate.settings import SimulateSettings
-from tasks.train.settings import MappingSettings, ReconSettings
 
 # A heading with nothing under it asks for that stage with its defaults.
 _Heading = BeforeValidator(lambda section: {} if section is None else section)

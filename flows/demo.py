@@ -7,9 +7,9 @@ from infra.records import digest
 from infra.storage import Location
 from infra.version import __version__
 from tasks.demo.cohort import Subject, WriteSubject
+from tasks.protocols.loading import load_protocol
 from tasks.runner import Item, Run, Stage
 from tasks.settings import RunOptions
-from tasks.simulate.protocol_files import load_protocol
 
 PROTOCOL = "gre-moled-sage"
 # The simulation's built-in heads have other seeds, so the mapping never sees the test subject either.

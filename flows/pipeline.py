@@ -21,6 +21,7 @@ from flows.remote import hand_off
 from infra.environment import private_folder
 from infra.errors import InputError
 from infra.storage import Location, locate
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.bundle import Bundle, open_bundle
 from tasks.cohort.discovery import arriving, discover_all
 from tasks.cohort.scans import Cohort
@@ -29,11 +30,10 @@ from tasks.evaluate.folds import cross_validate_mapping, cross_validate_recon
 from tasks.evaluate.stage import Evaluation
 from tasks.infer.stage import infer
 from tasks.observer import Observer
-from tasks.preprocess.settings import PreprocessSettings
 from tasks.preprocess.stage import prepare, preprocess
+from tasks.protocols.loading import load_protocol
 from tasks.runner import Run
-from tasks.simulate.dataset import MANIFEST, Dataset, open_dataset
-from tasks.simulate.protocol_files import load_protocol
+from tasks.simulated_set import MANIFEST, Dataset, open_dataset
 from tasks.status import SETTLE, Row
 from tasks.train.stage import mapping_plan, recon_plan, train
 

@@ -11,13 +11,14 @@ from prefect.cache_policies import NO_CACHE
 
 from flows.config import EvaluateSection, RunConfig, read_config, single
 from flows.pipeline import carry_out
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.infer.settings import InferSettings
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.recon.settings import ReconSettings
 from tasks.observer import Observer
-from tasks.preprocess.settings import PreprocessSettings
 from tasks.settings import RunOptions
 from tasks.simulate.settings import SimulateSettings
 from tasks.status import Row, exit_code, summary
-from tasks.train.settings import MappingSettings, ReconSettings
 
 _flow = flow(persist_result=False)
 _OPTIONS, _PREPROCESS = RunOptions(), PreprocessSettings()

@@ -10,14 +10,14 @@ from infra.errors import InputError
 from infra.records import digest, require_format
 from infra.storage import Location, locate
 from infra.version import __version__
-from models.moled.protocol import Protocol
 from models.networks.spec import NetworkSpec
-from tasks.preprocess.settings import PreprocessSettings
+from models.physics.protocol import Protocol
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.settings import SHIPPED_BUNDLES
 
 if TYPE_CHECKING:
-    from models.mapping import Mapper
-    from models.recon import Reconstructor
+    from models.mapping.network import Mapper
+    from models.recon.network import Reconstructor
 
 FORMAT = 1
 CARD = "bundle.json"
@@ -26,8 +26,8 @@ WEIGHTS = "weights.safetensors"
 
 def build_model(card: Mapping[str, Any]) -> "Reconstructor | Mapper":
     """The untrained network that a card describes."""
-    from models.mapping import Mapper, MappingSpec
-    from models.recon import ReconSpec, Reconstructor
+    from models.mapping.network import Mapper, MappingSpec
+    from models.recon.network import ReconSpec, Reconstructor
 
     network = NetworkSpec(**card["network"] | {"widths": tuple(card["network"]["widths"])})
     if card["task"] == "recon":

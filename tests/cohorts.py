@@ -8,9 +8,9 @@ import numpy as np
 
 from flows.config import RunConfig
 from flows.pipeline import run_pipeline
-from models.kspace import central_lines, low_pass
+from models.recon.sampling import central_lines, low_pass
 from tasks.demo.cohort import weighted_images
-from tasks.simulate.anatomy import make_head
+from tasks.synthesis.heads import make_head
 
 SHAPE = (80, 96, 40)
 AFFINE = np.array([[2.2, 0, 0, -88], [0, 2.2, 0, -122], [0, 0, 3.5, -56], [0, 0, 0, 1]])

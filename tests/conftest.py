@@ -12,7 +12,7 @@ from infra.environment import set_defaults
 from infra.executors import inline
 from infra.storage import locate
 from tasks.engines import Engines
-from tasks.train.loop import train
+from tasks.trainer.loop import train
 from tests import servers
 
 settings.register_profile(

@@ -8,13 +8,14 @@ from scipy.spatial.transform import Rotation
 from infra.nifti import write_image
 from infra.storage import Location
 from models.fields import random_field
-from models.kspace import central_lines, low_pass, to_image
-from models.moled.protocol import Protocol
+from models.kspace import to_image
+from models.physics.protocol import Protocol
+from models.recon.sampling import central_lines, low_pass
 from tasks.runner import Item, Produced
-from tasks.simulate.anatomy import Head, make_head
-from tasks.simulate.scanner import grid_for, scan
-from tasks.simulate.settings import Nonidealities
-from tasks.simulate.tissue import Tissue
+from tasks.synthesis.heads import Head, make_head
+from tasks.synthesis.scanner import grid_for, scan
+from tasks.synthesis.settings import Nonidealities
+from tasks.synthesis.tissue import Tissue
 
 SHAPE = (160, 192, 56)
 AFFINE = np.array([[1.15, 0, 0, -92], [0, 1.15, 0, -127], [0, 0, 2.5, -56], [0, 0, 0, 1]])

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from infra.nifti import read_image
 from infra.storage import Location
 from models.kspace import to_kspace
+from models.mapping.separation import fit_echoes
 from models.metrics import map_errors, psnr
-from models.moled.protocol import Protocol
-from models.moled.separation import fit_echoes
+from models.physics.protocol import Protocol
 
 RECON_SLICE, MOLED_SLICE = 28, 1
 

@@ -7,17 +7,18 @@ from typing import Any
 from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.bundle import WEIGHTS, open_bundle
 from tasks.cohort.scans import Cohort
-from tasks.evaluate.images import ScoreExam
 from tasks.evaluate.settings import EvaluateSettings
 from tasks.evaluate.stage import MAX_SAMPLES, ScoreSamples, cases, variant_of
 from tasks.evaluate.tables import write_map_table, write_recon_tables
-from tasks.preprocess.settings import PreprocessSettings
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.recon.scoring import ScoreExam
+from tasks.methods.recon.settings import ReconSettings
 from tasks.report import methods
 from tasks.runner import Item, Produced, Run, Stage
-from tasks.simulate.dataset import Dataset
-from tasks.train.settings import MappingSettings, ReconSettings
+from tasks.simulated_set import Dataset
 from tasks.train.stage import Plan, mapping_plan, recon_plan
 
 
@@ -38,7 +39,7 @@ class _RunFold:
         import torch
 
         from models.engine import best_device
-        from tasks.train.loop import train
+        from tasks.trainer.loop import train
 
         fold, folder = item.job, f"folds/{item.name}"
         if not (fold.plan.is_in(self.out / folder) and (self.out / folder / "model" / WEIGHTS).identity()):

@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from tasks.preprocess.settings import Ratio
+from tasks.anatomy.settings import Ratio
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.recon.settings import Inputs, ReconNetwork, ReconSettings
 from tasks.settings import Place, Settings, Several
-from tasks.train.settings import Inputs, MappingSettings, ReconNetwork, ReconSettings
 
 
 class EvaluateSettings(Settings):

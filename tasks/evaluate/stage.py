@@ -9,17 +9,17 @@ from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location, locate
 from models.networks.spec import RECON_NETWORKS
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.bundle import Bundle
 from tasks.cohort.scans import Cohort, Exam
-from tasks.evaluate.images import Case, ScoreExam, lesion_masks
 from tasks.evaluate.tables import write_map_table, write_recon_tables
 from tasks.infer.actors import ModelUser
-from tasks.infer.moled_scan import same_timing
-from tasks.preprocess.settings import PreprocessSettings
+from tasks.methods.recon.scoring import Case, ScoreExam, lesion_masks
 from tasks.preprocess.stage import prepare
+from tasks.protocols.comparison import same_timing
 from tasks.report import methods
 from tasks.runner import Item, Produced, Run, Stage
-from tasks.simulate.dataset import Dataset
+from tasks.simulated_set import Dataset
 
 VERSION = 1
 MAX_SAMPLES = 1000
@@ -31,7 +31,7 @@ class ScoreSamples(ModelUser):
     folder: str = "figures"
 
     def __call__(self, item: Item[tuple[Dataset, np.ndarray]]) -> Produced:
-        from tasks.evaluate.maps import samples_sheet, score_maps
+        from tasks.methods.mapping.scoring import samples_sheet, score_maps
 
         picture = f"{self.folder}/samples.jpg"
         with self.model() as model:

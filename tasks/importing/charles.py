@@ -6,8 +6,8 @@ import numpy as np
 
 from infra.errors import InputError
 from models.kspace import fit_matrix, to_image, to_kspace
-from models.moled.orientation import EchoCheckError, check_echoes
-from models.moled.protocol import Protocol
+from models.mapping.orientation import EchoCheckError, check_echoes
+from models.physics.protocol import Protocol
 from tasks.importing.settings import ImportSettings
 
 MAX_CHANNELS = 32

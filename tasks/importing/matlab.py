@@ -11,8 +11,8 @@ from scipy.io.matlab import MatReadError
 from infra.errors import InputError
 from infra.nifti import MAX_VOXELS
 from models.kspace import fit_matrix, to_image, to_kspace
-from models.moled.protocol import Protocol
-from models.moled.raw import combined, grappa, without_ghost
+from models.mapping.raw import combined, grappa, without_ghost
+from models.physics.protocol import Protocol
 from tasks.importing.settings import ImportSettings
 
 ORDER = "stcrp"

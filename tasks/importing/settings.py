@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
+from tasks.protocols.names import ProtocolSource
 from tasks.settings import Settings, Several
-from tasks.simulate.settings import ProtocolSource
 
 _LABEL = Field(pattern=r"^[A-Za-z0-9]+$")
 

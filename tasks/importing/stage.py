@@ -6,14 +6,14 @@ from nibabel import orientations
 from infra.errors import InputError
 from infra.nifti import write_image
 from infra.storage import Location, size_of
-from models.moled.orientation import EchoCheckError, check_echoes
-from models.moled.protocol import Protocol
+from models.mapping.orientation import EchoCheckError, check_echoes
+from models.physics.protocol import Protocol
 from tasks.cohort.scans import Exam
 from tasks.importing.charles import read_charles
 from tasks.importing.matlab import read_matlab
 from tasks.importing.settings import ImportSettings
-from tasks.infer.moled_scan import echo_times, suffix_of
-from tasks.simulate.protocol_files import load_protocol
+from tasks.protocols.comparison import echo_times, suffix_of
+from tasks.protocols.loading import load_protocol
 
 MAX_BYTES = 2**31
 READERS = {"charles": read_charles, "mat": read_matlab}

@@ -15,11 +15,11 @@ import numpy as np
 from infra.environment import keep_freed_memory
 from infra.errors import InputError
 from infra.nifti import write_image
-from models.kspace import central_band
+from models.recon.sampling import central_band
+from tasks.anatomy.prepared import OpenExam, PreparedExam
 from tasks.bundle import Bundle
 from tasks.cohort.scans import Scan
 from tasks.derivatives import Derivatives
-from tasks.preprocess.prepared import OpenExam, PreparedExam
 from tasks.runner import Item, Produced
 
 RATIO_TOLERANCE = 1.25
@@ -58,7 +58,7 @@ class ModelUser:
 
     def reconstruct(self, exam: OpenExam, source: Scan) -> tuple[np.ndarray, np.ndarray]:
         """The result and the zero-filled scan, in the scan's own units."""
-        from models.engine import keep_measured_band, reconstruct
+        from models.recon.volumes import keep_measured_band, reconstruct
 
         self._require_sampling(exam, source)
         t1, fast = exam.levelled("t1"), exam.levelled("fast")
@@ -83,7 +83,7 @@ class Reconstruct(ModelUser):
     derivatives: Derivatives
 
     def __call__(self, item: Item[PreparedExam]) -> Produced:
-        from tasks.report.pictures import exam_sheet
+        from tasks.pictures.exam import exam_sheet
 
         pair, exam = item.job.pair, item.job.open()
         result, fast = self.reconstruct(exam, pair.t2)
@@ -119,8 +119,8 @@ class Map(ModelUser):
 
     def _picture(self, kspace: np.ndarray, results: np.ndarray, novelty: np.ndarray, echoes: np.ndarray) -> bytes:
         """The slice with the most signal, and the least familiar one."""
-        from tasks.report.drawing import sheet
-        from tasks.report.pictures import moled_row
+        from tasks.pictures.drawing import sheet
+        from tasks.pictures.moled import moled_row
 
         rows, (maps, widths) = [], results
         for level in dict.fromkeys([np.count_nonzero(maps, (1, 2, 3)).argmax(), novelty.argmax()]):
@@ -131,9 +131,9 @@ class Map(ModelUser):
         return sheet(rows)
 
     def __call__(self, item: Item[dict[str, Scan]]) -> Produced:
-        from models.engine import map_slices
-        from models.moled.orientation import EchoCheckError, check_echoes, oriented_kspace
-        from tasks.infer.moled_scan import read_moled, require_protocol
+        from models.mapping.orientation import EchoCheckError, check_echoes, oriented_kspace
+        from models.mapping.slices import map_slices
+        from tasks.methods.mapping.scan import read_moled, require_protocol
 
         protocol, scan = self.bundle.protocol, next(iter(item.job.values()))
         require_protocol(item.job, protocol, self.protocol_vouched)

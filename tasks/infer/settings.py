@@ -1,7 +1,7 @@
 """Settings of the inference."""
 
+from tasks.protocols.names import ProtocolSource
 from tasks.settings import Settings, Several
-from tasks.simulate.settings import ProtocolSource
 
 
 class InferSettings(Settings):

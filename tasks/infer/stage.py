@@ -7,18 +7,18 @@ from typing import Any
 from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location
+from tasks.anatomy.prepared import PreparedExam
 from tasks.bundle import Bundle
 from tasks.cohort import pairing
 from tasks.cohort.scans import Cohort, Scan, files_of
 from tasks.derivatives import Derivatives
 from tasks.infer.actors import MAP_SUFFIXES, Map, Reconstruct
-from tasks.infer.moled_scan import same_timing, suffix_of
 from tasks.infer.settings import InferSettings
-from tasks.preprocess.prepared import PreparedExam
 from tasks.preprocess.stage import prepare
+from tasks.protocols.comparison import same_timing, suffix_of
+from tasks.protocols.loading import load_protocol
 from tasks.report import methods
 from tasks.runner import Item, Run, Stage
-from tasks.simulate.protocol_files import load_protocol
 
 VERSION = 1
 

@@ -5,12 +5,12 @@ from typing import Literal
 from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location
+from tasks.anatomy.prepared import PreparedExam
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.cohort import pairing
 from tasks.cohort.pairing import Pair
 from tasks.cohort.scans import Cohort, Exam, Scan, files_of
 from tasks.derivatives import Derivatives
-from tasks.preprocess.prepared import PreparedExam
-from tasks.preprocess.settings import PreprocessSettings
 from tasks.preprocess.worker import Export, Prepare, store_path
 from tasks.report import methods
 from tasks.runner import Item, Run, Stage

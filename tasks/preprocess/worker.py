@@ -6,10 +6,10 @@ import numpy as np
 
 from infra.arrays import write_group
 from infra.storage import Location
+from tasks.anatomy.prepared import PreparedExam
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.cohort.pairing import Pair
 from tasks.derivatives import Derivatives
-from tasks.preprocess.prepared import PreparedExam
-from tasks.preprocess.settings import PreprocessSettings
 from tasks.runner import Item, Produced
 
 
@@ -24,7 +24,7 @@ class Prepare:
     settings: PreprocessSettings
 
     def __call__(self, item: Item[Pair]) -> Produced:
-        from tasks.preprocess.recipe import prepare  # The driver need not load ITK and numba.
+        from tasks.anatomy.recipe import prepare  # The driver need not load ITK and numba.
 
         prepared = prepare(item.job, self.settings)
         arrays, acquired = prepared.arrays, prepared.acquired
@@ -49,7 +49,7 @@ class Export:
     settings: PreprocessSettings
 
     def __call__(self, item: Item[PreparedExam]) -> Produced:
-        from tasks.report.pictures import exam_sheet
+        from tasks.pictures.exam import exam_sheet
 
         pair, exam = item.job.pair, item.job.open()
         image = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tasks.preprocess.settings import PreprocessSettings
+from tasks.anatomy.settings import PreprocessSettings
 
 _STEPS = {
     "denoise": "non-local means denoising of fully sampled images",

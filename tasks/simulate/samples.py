@@ -7,12 +7,12 @@ import numpy as np
 
 from infra.arrays import Arrays
 from infra.storage import Location
-from models.moled.protocol import Protocol
+from models.physics.protocol import Protocol
 from tasks.runner import Item, Produced
-from tasks.simulate.dataset import SHARD, STORE, Template
-from tasks.simulate.scanner import LABELS, Sample, grid_for, scan
 from tasks.simulate.settings import SimulateSettings
-from tasks.simulate.tissue import add_lesions, pose, random_tubes, vary_contrast
+from tasks.simulated_set import SHARD, STORE, Template
+from tasks.synthesis.scanner import LABELS, Sample, grid_for, scan
+from tasks.synthesis.tissue import add_lesions, pose, random_tubes, vary_contrast
 
 ARRAYS = ("kspace", *LABELS, "parameters")
 ORIGIN = ("template", "slice", "lesions", "phantom", "validation")

@@ -7,18 +7,18 @@ from infra.arrays import Arrays, add_array, create_group
 from infra.errors import InputError
 from infra.records import Record, digest, read_records
 from infra.storage import Location, size_of
-from models.moled.echoes import main_echoes, stays_distorted
-from models.moled.protocol import Protocol
+from models.physics.echoes import main_echoes, stays_distorted
+from models.physics.protocol import Protocol
 from tasks.cohort.pairing import template_scans
 from tasks.cohort.scans import Cohort, files_of
+from tasks.protocols.loading import load_protocol
 from tasks.report import methods
 from tasks.runner import Item, Run, Stage
-from tasks.simulate.dataset import FORMAT, MANIFEST, SHARD, STORE, Template
-from tasks.simulate.protocol_files import load_protocol
 from tasks.simulate.samples import ARRAYS, ORIGIN, Generator, Shard
-from tasks.simulate.scanner import LABELS, parameter_names
 from tasks.simulate.settings import SimulateSettings
 from tasks.simulate.templates import Source, WriteTemplate
+from tasks.simulated_set import FORMAT, MANIFEST, SHARD, STORE, Template
+from tasks.synthesis.scanner import LABELS, parameter_names
 
 VERSION = 1
 VALIDATION_SHARE = 0.1
@@ -109,8 +109,8 @@ def _manifest(generator: Generator, key: str, samples: int, records: dict[str, R
 
 
 def _picture(store: Arrays, protocol: Protocol) -> bytes:
-    from tasks.report.drawing import sheet
-    from tasks.report.pictures import moled_row
+    from tasks.pictures.drawing import sheet
+    from tasks.pictures.moled import moled_row
 
     scans = enumerate(store.read("kspace", slice(3)))
     return sheet(

@@ -13,9 +13,9 @@ from tasks.cohort.pairing import Route
 from tasks.cohort.scans import Scan
 from tasks.cohort.volumes import Volume, acquisition_order, foreground, read_anatomy, read_slices
 from tasks.runner import Item, Produced
-from tasks.simulate.anatomy import make_head
+from tasks.synthesis.heads import make_head
+from tasks.synthesis.tissue import T2_RANGE
 
-T2_RANGE = (0.005, 0.65)
 CHANNELS = ("m0", "t2", "r2_prime", "fat", "brain")
 SLICE_STEP_MM = 2
 STRIPPED_LITRES = 2.1

@@ -15,8 +15,8 @@ from infra.environment import own_signals, variables
 from infra.errors import InputError, StorageError, reason
 from infra.logs import LOG
 from infra.ray_cluster import cluster_size, node_cpus, on_ray_cluster, rounded_share
-from tasks.train.loop import Job, train
 from tasks.train.rendezvous import ThroughFile
+from tasks.trainer.loop import Job, train
 
 RESTARTS = 2
 _PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}

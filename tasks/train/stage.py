@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location
-from models.moled.echoes import encoded_maps, stays_distorted
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
+from models.physics.echoes import encoded_maps, stays_distorted
+from tasks.anatomy.prepared import PreparedExam
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.bundle import CARD, Bundle, open_bundle
-from tasks.preprocess.prepared import PreparedExam
-from tasks.preprocess.settings import PreprocessSettings
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.recon.settings import ReconSettings
 from tasks.report import methods
 from tasks.runner import Item, Produced, Run, Stage
-from tasks.simulate.dataset import Dataset
-from tasks.train.settings import MappingSettings, ReconSettings
+from tasks.simulated_set import Dataset
 
 if TYPE_CHECKING:
-    from tasks.train.loop import Job
+    from tasks.trainer.loop import Job
 
 VERSION = 2
 OUTPUTS = ("model", "training.tsv", "tensorboard", "samples.jpg")
@@ -43,9 +44,9 @@ class Plan:
         return bool(card.identity()) and card.read_json().get("training", {}).get("key") == self.key
 
     def job(self, out: Location, work: Location) -> "Job":
-        from tasks.train.loop import Job
-        from tasks.train.mapping_data import MappingTask
-        from tasks.train.recon_data import ReconTask
+        from tasks.methods.mapping.training import MappingTask
+        from tasks.methods.recon.training import ReconTask
+        from tasks.trainer.loop import Job
 
         task = ReconTask(*self.arguments) if self.card["task"] == "recon" else MappingTask(*self.arguments)
         # Relative to the work area's folder, so that a moved or remounted OUT finds its checkpoint.

@@ -13,9 +13,9 @@ from infra.storage import locate
 from models.kspace import fit_matrix, to_image, to_kspace
 from models.metrics import psnr
 from tasks.demo.cohort import moled_exam
+from tasks.protocols.loading import load_protocol
 from tasks.settings import RunOptions
-from tasks.simulate.dataset import open_dataset
-from tasks.simulate.protocol_files import load_protocol
+from tasks.simulated_set import open_dataset
 from tasks.status import read_status
 from tests import servers
 from tests.cohorts import QUICK, add_subject, anat, fast_image, head, images, load, outcomes, run, save

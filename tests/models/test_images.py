@@ -3,12 +3,13 @@ import pytest
 import SimpleITK as sitk
 from scipy import ndimage
 
-from models.bias import bias_field
-from models.denoise import noise_level, non_local_means
 from models.fields import random_field
-from models.kspace import central_lines, fit_matrix, low_pass, measure_band, to_image, to_kspace
+from models.kspace import fit_matrix, to_image, to_kspace
 from models.metrics import map_errors, psnr
-from models.resample import sinc_resample
+from models.preprocessing.bias import bias_field
+from models.preprocessing.denoise import noise_level, non_local_means
+from models.preprocessing.resample import sinc_resample
+from models.recon.sampling import central_lines, low_pass, measure_band
 from tests.cohorts import head, images
 
 

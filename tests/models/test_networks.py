@@ -4,20 +4,22 @@ import numpy as np
 import pytest
 import torch
 
-from models.augmentation import with_decoys
-from models.engine import BATCH_PIXELS, reconstruct, tuned
-from models.kspace import central_band, to_image, to_kspace, under_sampled
-from models.mapping import Mapper, MappingSpec
-from models.moled.features import echo_features
-from models.moled.field_map import undistorted
-from models.moled.separation import fit_echoes
-from models.moled.signal import Phantom, simulate
+from models.engine import BATCH_PIXELS, tuned
+from models.kspace import to_image, to_kspace
+from models.mapping.features import echo_features
+from models.mapping.field_map import undistorted
+from models.mapping.network import Mapper, MappingSpec
+from models.mapping.pretraining import MaskedPretraining, patch_mask
+from models.mapping.separation import fit_echoes
 from models.networks.backbone import Backbone, has_bfloat16
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
-from models.pretraining import MaskedPretraining, patch_mask
-from models.recon import DETAIL_GAIN, ReconLoss, ReconSpec, Reconstructor, low_pass
-from models.training import _orthogonalised, rate_factor
-from tasks.simulate.protocol_files import load_protocol
+from models.physics.signal import Phantom, simulate
+from models.recon.augmentation import with_decoys
+from models.recon.network import DETAIL_GAIN, ReconLoss, ReconSpec, Reconstructor, low_pass
+from models.recon.sampling import central_band, under_sampled
+from models.recon.volumes import reconstruct
+from models.training.trainer import _orthogonalised, rate_factor
+from tasks.protocols.loading import load_protocol
 
 
 def disturbed(model):

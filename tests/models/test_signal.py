@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from models.moled.encoding import Motion
-from models.moled.protocol import UnsupportedSequenceError
-from models.moled.signal import IDEAL, Conditions, Phantom, simulate
-from tasks.simulate.anatomy import make_head
-from tasks.simulate.protocol_files import load_protocol
-from tasks.simulate.protocol_yaml import ProtocolFile, build_protocol
-from tasks.simulate.settings import BUILT_IN_PROTOCOLS
+from models.physics.encoding import Motion
+from models.physics.protocol import UnsupportedSequenceError
+from models.physics.signal import IDEAL, Conditions, Phantom, simulate
+from tasks.protocols.described import ProtocolFile, build_protocol
+from tasks.protocols.loading import load_protocol
+from tasks.protocols.names import BUILT_IN_PROTOCOLS
+from tasks.synthesis.heads import make_head
 from tests.models.bloch import solve
 
 CRUSHING_LAYERS = 17

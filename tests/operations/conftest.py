@@ -14,7 +14,7 @@ from infra.environment import variables
 from infra.ray_cluster import _private_home
 from infra.storage import Location, locate
 from tasks.demo.cohort import moled_exam
-from tasks.simulate.protocol_files import load_protocol
+from tasks.protocols.loading import load_protocol
 from tests.cohorts import QUICK, add_subject, anat, load, save
 from tests.servers import BIN, eventually, free_port
 

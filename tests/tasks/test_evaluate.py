@@ -58,7 +58,7 @@ def test_validation_holds_out_whole_subjects(cohort, tmp_path):
 
 
 def test_a_box_model_takes_box_scans_and_refuses_lines(cohort, tmp_path):
-    from models.kspace import under_sampled
+    from models.recon.sampling import under_sampled
 
     root, section = locate(tmp_path), {"steps": 1, "batch": 1, "preprocess": QUICK | {"box": True}}
     for label in ("box", "lines"):

@@ -8,7 +8,7 @@ from models.kspace import fit_matrix, to_image, to_kspace
 from tasks.demo.cohort import moled_exam
 from tasks.importing.settings import ImportSettings
 from tasks.importing.stage import import_scan
-from tasks.simulate.protocol_files import load_protocol
+from tasks.protocols.loading import load_protocol
 from tests.cohorts import anat, load
 
 

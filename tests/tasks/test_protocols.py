@@ -6,10 +6,10 @@ import pypulseq as pp
 import pytest
 
 from infra.errors import InputError
-from models.moled.echoes import encoded_maps, main_echoes
-from models.moled.protocol import Protocol
-from models.moled.signal import Phantom, simulate
-from tasks.simulate.protocol_files import load_protocol
+from models.physics.echoes import encoded_maps, main_echoes
+from models.physics.protocol import Protocol
+from models.physics.signal import Phantom, simulate
+from tasks.protocols.loading import load_protocol
 
 EXAMPLE = Path(__file__).parents[2] / "examples/my-protocol.yaml"
 SYSTEM = pp.Opts(max_grad=200, grad_unit="mT/m", max_slew=2000, slew_unit="T/m/s")

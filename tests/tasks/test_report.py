@@ -11,10 +11,10 @@ from infra.storage import locate
 from infra.tables import read_table
 from models.kspace import to_image, to_kspace
 from tasks.demo.cohort import moled_exam
+from tasks.protocols.loading import load_protocol
 from tasks.report.page import write_report
 from tasks.runner import Run
 from tasks.settings import RunOptions
-from tasks.simulate.protocol_files import load_protocol
 from tasks.status import Row, write_status
 from tests.cohorts import QUICK, add_subject, anat, head, images, run, save
 
@@ -56,7 +56,7 @@ def test_the_skin_is_never_drawn(tmp_path, recipe, own_mask):
     if own_mask:
         save(anat(root / "in", "1", "desc-brain_mask.nii.gz"), np.uint8(head(1).m0 > 0))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tasks.report.pictures.sheet", lambda rows: drawn.extend(rows) or b"")
+        patch.setattr("tasks.pictures.exam.sheet", lambda rows: drawn.extend(rows) or b"")
         run(root / "out", cohort=(root / "in").url, preprocess=QUICK | {"recipe": recipe})
     assert anat(root / "out", "1", "desc-preproc_T1w.json").read_json()["SkullStripped"] == own_mask
     heads = np.moveaxis(head(1).m0 > 0, -1, 0)

@@ -8,17 +8,17 @@ from infra.arrays import Arrays
 from infra.errors import InputError
 from infra.storage import locate
 from models.kspace import to_image, to_kspace
-from models.mapping import Mapper, MappingSpec, to_logs
-from models.moled.echoes import echoes
+from models.mapping.network import Mapper, MappingSpec, to_logs
 from models.networks.spec import MAPPING_NETWORKS
+from models.physics.echoes import echoes
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.mapping.training import MappingTask
+from tasks.protocols.loading import load_protocol
 from tasks.simulate import samples
-from tasks.simulate.dataset import open_dataset
-from tasks.simulate.protocol_files import load_protocol
-from tasks.simulate.scanner import add_ghost, scan
-from tasks.simulate.settings import Nonidealities
-from tasks.simulate.tissue import Tissue
-from tasks.train.mapping_data import MappingTask
-from tasks.train.settings import MappingSettings
+from tasks.simulated_set import open_dataset
+from tasks.synthesis.scanner import add_ghost, scan
+from tasks.synthesis.settings import Nonidealities
+from tasks.synthesis.tissue import Tissue
 from tests.cohorts import anat, head, images, outcomes, reasons, run, save
 
 pytestmark = pytest.mark.usefixtures("no_cluster")

@@ -11,14 +11,15 @@ from tensorboardX.proto.event_pb2 import Event
 from infra.errors import InputError
 from infra.storage import locate
 from infra.tables import read_table
-from models.kspace import fit_matrix, to_image, to_kspace, under_sampled
+from models.kspace import fit_matrix, to_image, to_kspace
 from models.metrics import map_errors, psnr
-from models.training import Trainer
+from models.recon.sampling import under_sampled
+from models.training.trainer import Trainer
 from tasks.clean import unused
 from tasks.demo.cohort import moled_exam
-from tasks.simulate.protocol_files import load_protocol
+from tasks.protocols.loading import load_protocol
 from tasks.status import exit_code
-from tasks.train import loop
+from tasks.trainer import loop
 from tests.cohorts import AFFINE, QUICK, add_subject, anat, fast_image, head, images, load, outcomes, reasons, run, save
 
 pytestmark = pytest.mark.usefixtures("no_cluster")

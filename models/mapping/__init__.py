@@ -1,0 +1,1 @@
+"""T2 and T2* maps from MOLED k-space."""

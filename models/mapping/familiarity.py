@@ -1,0 +1,47 @@
+"""How well a scan agrees with those that a model was trained on."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from models.mapping.features import scaled
+from models.mapping.separation import locate_echoes, power
+from models.physics.echoes import main_echoes
+from models.physics.protocol import Protocol
+
+CELLS = 8
+RIDGE = 0.05
+"""Added to each variance, so that traits which the simulation holds unnaturally still do not dominate."""
+
+
+class Familiarity(nn.Module):
+    """The Mahalanobis distance of a slice's k-space traits, over that of the least usual 1% of training slices."""
+
+    mean: Tensor
+    whitening: Tensor
+
+    def __init__(self, protocol: Protocol) -> None:
+        super().__init__()
+        self.protocol = protocol
+        count = 2 * CELLS**2 * len(protocol.trains) + 2 * len(main_echoes(protocol))
+        self.register_buffer("mean", torch.zeros(count))
+        self.register_buffer("whitening", torch.zeros(count, count))
+
+    def traits(self, kspace: Tensor) -> Tensor:
+        """Where the power lies, how peaked it is there, and the places of the echoes."""
+        spectrum = power(scaled(kspace))
+        spectrum = spectrum / spectrum.mean((1, 2, 3), keepdim=True).clamp(min=1e-30) + 1e-5
+        typical = functional.adaptive_avg_pool2d(spectrum.log(), CELLS)
+        peaks = functional.adaptive_max_pool2d(spectrum, CELLS).log()
+        places = locate_echoes(spectrum, self.protocol)[0]
+        return torch.cat([each.flatten(1) for each in (typical, peaks, places)], 1)
+
+    def fit(self, traits: Tensor) -> None:
+        self.mean = traits.mean(0)
+        centred = traits - self.mean
+        values, vectors = torch.linalg.eigh(centred.T @ centred / len(traits))
+        whitening = vectors * (values + RIDGE).rsqrt()
+        self.whitening = whitening / (centred @ whitening).norm(dim=1).quantile(0.99).clamp(min=1e-6)
+
+    def forward(self, kspace: Tensor) -> Tensor:
+        return ((self.traits(kspace) - self.mean) @ self.whitening).norm(dim=1)

@@ -1,0 +1,127 @@
+"""What a mapping network sees of a scan. Scans have the shape (batch, trains, readout, phase)."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import dist
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from models.mapping.field_map import blurred, displacement
+from models.mapping.separation import WINDOW, carriers, echo_distance, power, separate, to_image
+from models.physics.echoes import echoes, main_echoes
+from models.physics.protocol import Protocol
+
+BACKGROUND = 0.05
+"""Where the echoes are weaker than this share of the tissue's, there is nothing to map."""
+WEAK = 0.05
+"""Secondary echoes under this share of the strongest main one are ignored."""
+MAX_SECONDARIES = 12
+
+
+@dataclass(frozen=True)
+class _Secondary:
+    """A pathway's states are a sum of the main echoes' states, so its phase is the same sum of their phases."""
+
+    exponents: tuple[int, ...]
+    turn: complex
+    train: int
+    reference: int
+    """The main echo that has decayed most alike."""
+
+
+@lru_cache(16)
+def _secondaries(protocol: Protocol) -> tuple[list[_Secondary], list[tuple[int, ...]]]:
+    """Those that stand apart in k-space; and for those within a main echo's window, the exponents of the beat."""
+    main, apart, beats = main_echoes(protocol), [], []
+    for echo in sorted(echoes(protocol), key=lambda echo: -echo.amplitude):
+        if echo.main or echo.amplitude < WEAK * max(each.amplitude for each in main):
+            continue
+        own = [n for n, each in enumerate(main) if each.train == echo.train]
+        states, exponents = np.array([main[n].states for n in own]).reshape(-1, len(echo.states)), np.zeros(len(main))
+        exponents[own] = np.linalg.lstsq(states.T, echo.states)[0].round()
+        if (exponents[own] @ states != echo.states).any():
+            continue
+        nearest = min(own, key=lambda n: dist(main[n].position, echo.position))
+        if dist(main[nearest].position, echo.position) < WINDOW * echo_distance(protocol):
+            exponents[nearest] -= 1
+            beats.append(max(tuple(int(sign * each) for each in exponents) for sign in (1, -1)))
+        else:
+            alike = min(
+                own,
+                key=lambda n: (
+                    abs(main[n].dephasing_time - echo.dephasing_time) + abs(main[n].echo_time - echo.echo_time)
+                ),
+            )
+            turn = complex(np.exp(1j * (echo.phase - exponents @ [each.phase for each in main])))
+            apart.append(_Secondary(tuple(map(int, exponents)), turn, echo.train, alike))
+    return apart[:MAX_SECONDARIES], list(dict.fromkeys(beats))[:MAX_SECONDARIES]
+
+
+def _product(phasors: Tensor, exponents: tuple[int, ...]) -> Tensor:
+    result = torch.ones_like(phasors[:, 0])
+    for number, exponent in enumerate(exponents):
+        for _ in range(abs(exponent)):
+            result = result * (phasors[:, number] if exponent > 0 else phasors[:, number].conj())
+    return result
+
+
+def _level(magnitudes: Tensor) -> Tensor:
+    """The brightness of a slice's tissue: the mean of its magnitudes, weighted by their squares."""
+    weights = magnitudes.square()
+    return (weights * magnitudes).sum((1, 2, 3), keepdim=True) / weights.sum((1, 2, 3), keepdim=True).clamp(min=1e-30)
+
+
+def scaled(kspace: Tensor) -> Tensor:
+    """Without the outermost lines, which scanners often skip, and with an image near one."""
+    inner = functional.pad(kspace[..., 1:, 2:], (2, 0, 1, 0))
+    peak = torch.view_as_real(inner).abs().flatten(1).amax(1).clamp(min=1e-30).view(-1, 1, 1, 1)
+    return inner * (kspace[0, 0].numel() / 8 / peak).clamp(max=1e30)
+
+
+def echo_features(kspace: Tensor, protocol: Protocol) -> Tensor:
+    """Channels that change with neither the scan's scale nor its global phase.
+
+    Main echoes give their log magnitudes, the phase between them, and the fine detail that their windows leave out.
+    Secondary echoes give the flip angle, which is otherwise confounded with decay; those that hide under a main
+    echo give the phase of their beat with it.
+    """
+    parts, trains = separate(scaled(kspace), protocol), [echo.train for echo in main_echoes(protocol)]
+    powers = power(parts.echoes)
+    magnitudes, local = powers.sqrt(), powers.mean(1, keepdim=True).sqrt()
+    level = _level(local).clamp(min=1e-12)
+    floor = 0.02 * level
+    phasors = parts.echoes * (1 / (magnitudes + 0.2 * floor))
+    steps = phasors[:, 1:] * phasors[:, :-1].conj() * carriers(-parts.positions.diff(dim=1), kspace.shape)
+    steps = steps * (steps * magnitudes[:, 1:]).sum((2, 3), keepdim=True).sgn().conj()
+    detail = parts.rest[:, trains] * phasors.conj() * (2 / (local + 5 * floor))
+    channels = [(local / level + 0.02).log(), 2 * ((magnitudes + floor) / (local + floor)).log()]
+    channels += [steps.real, steps.imag, detail.real, detail.imag]
+
+    apart, beats = _secondaries(protocol)
+    for exponents in beats:
+        channels.append(torch.view_as_real(_product(phasors, exponents)).movedim(-1, 1))
+    if apart:
+        signals = [
+            (parts.rest[:, each.train] * (each.turn * _product(phasors, each.exponents)).conj()).real for each in apart
+        ]
+        weights = magnitudes[:, [each.reference for each in apart]]
+        sums = torch.stack([torch.stack(signals, 1) * weights, weights.square() + floor.square()])
+        channels += [8 * torch.div(*blurred(sums, width)) for width in (0.03, 0.1)]
+    return torch.cat([*channels, displacement(parts.echoes, level, protocol)], 1)
+
+
+def complex_features(kspace: Tensor) -> Tensor:
+    """The papers' input: the real and imaginary image over its peak."""
+    image = to_image(scaled(kspace))
+    image = image / power(image).amax((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-30)
+    return torch.cat([image.real, image.imag], 1)
+
+
+def has_signal(kspace: Tensor, protocol: Protocol) -> Tensor:
+    """Shape (batch, 1, readout, phase). The level is that of all slices, so that an empty one stays empty."""
+    whole = separate(kspace / kspace.abs().max().clamp(min=1e-30), protocol)
+    local = power(whole.echoes).mean(1, keepdim=True).sqrt()
+    return local > BACKGROUND * _level(local.transpose(0, 1))

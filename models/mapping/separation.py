@@ -1,0 +1,95 @@
+"""Taking overlapping echoes apart in k-space. Scans have the shape (batch, trains, readout, phase)."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from math import dist
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from models.physics.echoes import decay_times, encoded_maps, main_echoes
+from models.physics.protocol import Protocol
+
+WINDOW = 0.42
+"""Radius of an echo's window, over the distance between the two nearest echoes."""
+SEARCH = 0.4
+"""How far an echo is looked for from its nominal place, in the same unit."""
+
+
+@dataclass(frozen=True)
+class Separated:
+    echoes: Tensor
+    """Each main echo's low-resolution image, still on its carrier wave: (batch, echoes, readout, phase)."""
+    rest: Tensor
+    """What lies outside all the windows, by train."""
+    positions: Tensor
+    """Shape (batch, echoes, 2), in samples from the centre."""
+
+
+def echo_distance(protocol: Protocol) -> float:
+    pairs = combinations(main_echoes(protocol), 2)
+    distances = [dist(a.position, b.position) for a, b in pairs if a.train == b.train]
+    return min(distances, default=min(protocol.matrix) / 2)
+
+
+def _offsets(size: int, device: torch.device) -> Tensor:
+    return torch.arange(size, device=device) - size // 2
+
+
+def _squared_distance(positions: Tensor, shape: torch.Size) -> Tensor:
+    read, phase = (_offsets(shape[axis - 2], positions.device) - positions[..., axis, None] for axis in (0, 1))
+    return read[..., :, None] ** 2 + phase[..., None, :] ** 2
+
+
+def locate_echoes(spectrum: Tensor, protocol: Protocol) -> tuple[Tensor, Tensor]:
+    """The peak of k-space power near each main echo's nominal place: positions and heights."""
+    main = main_echoes(protocol)
+    smooth = spectrum
+    for _ in range(2):
+        smooth = functional.avg_pool2d(smooth, 3, stride=1, padding=1)
+    nominal = torch.tensor([echo.position for echo in main], device=spectrum.device)
+    near = _squared_distance(nominal, spectrum.shape) <= (SEARCH * echo_distance(protocol)) ** 2
+    heights, flat = (smooth[:, [echo.train for echo in main]] * near).flatten(2).max(-1)
+    rows, columns = spectrum.shape[-2:]
+    return torch.stack([flat // columns - rows // 2, flat % columns - columns // 2], -1), heights
+
+
+def to_image(kspace: Tensor) -> Tensor:
+    plane = (-2, -1)
+    return torch.fft.fftshift(torch.fft.ifft2(torch.fft.ifftshift(kspace, plane)), plane)
+
+
+def separate(kspace: Tensor, protocol: Protocol) -> Separated:
+    trains = [echo.train for echo in main_echoes(protocol)]
+    positions, _ = locate_echoes(power(kspace), protocol)
+    spread = _squared_distance(positions, kspace.shape) / (WINDOW * echo_distance(protocol)) ** 2
+    echoes = to_image(kspace[:, trains] * torch.exp(-spread.square().clamp(max=30)))
+    rest = to_image(kspace).index_add(1, torch.tensor(trains, device=kspace.device), -echoes)
+    return Separated(echoes, rest, positions)
+
+
+def carriers(positions: Tensor, shape: torch.Size) -> Tensor:
+    """The waves that echoes at these places of k-space put on an image."""
+    read, phase = (
+        torch.exp(2j * torch.pi / size * positions[..., axis, None] * _offsets(size, positions.device))
+        for axis, size in enumerate(shape[-2:])
+    )
+    return read[..., :, None] * phase[..., None, :]
+
+
+def power(values: Tensor) -> Tensor:
+    """The squared magnitude, several times faster than through `abs`."""
+    return (values * values.conj()).real
+
+
+def fit_echoes(kspace: Tensor, protocol: Protocol) -> Tensor:
+    """The baseline: a weighted log-linear fit to the separated echoes, at the nominal flip angles."""
+    main, maps, times = main_echoes(protocol), encoded_maps(protocol), decay_times(protocol)
+    design = torch.tensor([[1.0] * len(main), *(times[name] for name in maps)], device=kspace.device).T.double()
+    magnitudes = separate(kspace, protocol).echoes.abs().movedim(1, -1).double()
+    magnitudes = (magnitudes / magnitudes.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)).clamp(min=1e-4)
+    logs = (magnitudes / torch.tensor([echo.amplitude for echo in main], device=kspace.device)).log()
+    weighted = magnitudes[..., None] ** 2 * design
+    solution = torch.linalg.solve(weighted.mT @ design, (weighted * logs[..., None]).sum(-2))
+    return (1 / (-solution[..., 1:]).clamp(1 / 0.65, 1 / 0.005)).movedim(-1, 1).float()

@@ -1,0 +1,1 @@
+"""Denoising, registration, resampling and bias correction of anatomical volumes."""

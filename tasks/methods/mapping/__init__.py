@@ -1,0 +1,1 @@
+"""T2 and T2* maps from single-shot MOLED scans."""

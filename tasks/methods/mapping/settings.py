@@ -1,0 +1,25 @@
+"""Settings for training a mapping."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tasks.trainer.settings import PAPER_OPTIMISER, TrainSettings
+
+
+class MappingSettings(TrainSettings):
+    PAPER: ClassVar[dict[str, Any]] = PAPER_OPTIMISER | {
+        "network": "unet",
+        "features": "complex",
+        "pretrain": True,
+        "schedule": "constant",
+    }
+
+    network: Literal["compact", "unet", "unet-small"] = "compact"
+    """'unet' has the paper's size."""
+    features: Literal["echoes", "complex"] = "echoes"
+    """The network's input: separated echoes, or the paper's real and imaginary image."""
+    pretrain: bool = False
+    """Begin with masked pre-training. It is off because it was not better on lesions or on the real scan."""
+    pretrain_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The part of the budget that it takes."""

@@ -1,0 +1,1 @@
+"""MOLED protocols as users name, describe and inspect them."""

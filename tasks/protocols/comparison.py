@@ -1,0 +1,28 @@
+"""Whether two protocols give the same echoes."""
+
+import numpy as np
+
+from models.physics.echoes import encoded_maps, main_echoes
+from models.physics.protocol import Protocol
+
+ECHO_TIME_TOLERANCE = 1e-3
+
+
+def _timing(protocol: Protocol) -> np.ndarray:
+    return np.array([(echo.echo_time, abs(echo.dephasing_time)) for echo in main_echoes(protocol)])
+
+
+def echo_times(protocol: Protocol) -> np.ndarray:
+    return _timing(protocol)[:, 0]
+
+
+def times_agree(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.shape == second.shape and bool(np.abs(first - second).max() <= ECHO_TIME_TOLERANCE)
+
+
+def same_timing(first: Protocol, second: Protocol) -> bool:
+    return times_agree(_timing(first), _timing(second))
+
+
+def suffix_of(protocol: Protocol) -> str:
+    return "T2w" if "t2" in encoded_maps(protocol) else "T2starw"

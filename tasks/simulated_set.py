@@ -1,0 +1,71 @@
+"""A simulated training set as it is stored: `samples.zarr`, and the manifest that says it is complete."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from infra.arrays import Arrays
+from infra.errors import InputError
+from infra.records import require_format
+from infra.storage import Location, size_of
+from models.physics.protocol import Protocol
+
+FORMAT = 1
+SHARD = 50
+STORE = "samples.zarr"
+MANIFEST = "simulation.json"
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    subject: str
+    key: str
+    slices: int
+    validation: bool
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Location
+    key: str
+    samples: int
+    protocol: Protocol
+    templates: tuple[Template, ...]
+    """Sample i takes template i modulo their number."""
+    description: dict[str, Any]
+    left_out: frozenset[str] = frozenset()
+    """Subjects that are for neither training nor validation."""
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        return Arrays(self.root / STORE)
+
+    def where(self, chosen: Callable[[Template], bool]) -> np.ndarray:
+        """The samples of the chosen templates."""
+        return np.flatnonzero(np.resize([chosen(template) for template in self.templates], self.samples))
+
+    def indices(self, held_out: bool) -> np.ndarray:
+        return self.where(lambda template: template.validation == held_out and template.subject not in self.left_out)
+
+    def read(self, name: str, indices: np.ndarray) -> np.ndarray:
+        return self.arrays.read(name, indices)
+
+
+def open_dataset(root: Location) -> Dataset:
+    if not (root / MANIFEST).identity():
+        raise InputError(f"{root} holds no finished simulation; run `quickmri simulate` on it to the end")
+    manifest = (root / MANIFEST).read_json()
+    require_format(manifest.get("format"), FORMAT, root / MANIFEST)
+    # A missing chunk would read as zeros. Sizes, unlike identities, survive a copy to another place.
+    stored = {path: str(size_of(identity)) for path, identity in (root / STORE).files().items()}
+    for path, size in manifest["files"].items():
+        if stored.get(path) != size:
+            raise InputError(f"{root / STORE / path} is missing or damaged; run `quickmri simulate` again")
+    templates = tuple(Template(**template) for template in manifest["templates"])
+    description = {"samples": manifest["samples"], "templates": len(templates), "settings": manifest["settings"]}
+    protocol = Protocol.from_json(manifest["protocol"])
+    return Dataset(root, manifest["key"], manifest["samples"], protocol, templates, description)

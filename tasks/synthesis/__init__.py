@@ -1,0 +1,1 @@
+"""Synthetic heads, and scans of them by an imperfect scanner."""
