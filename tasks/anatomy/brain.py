@@ -38,7 +38,7 @@ def brain_mask(t1: Volume, source: Location) -> tuple[np.ndarray, bool]:
         found = _extractor().postprocess(_extractor().run_model(upright.voxels) > 0.5)
     except (AssertionError, ValueError):
         raise InputError(f"{source}: no brain found in it") from None
-    mask = upright.holding(found).arranged_like(t1.affine).voxels
+    mask = upright.with_voxels(found).arranged_like(t1.affine).voxels
     support = t1.voxels > 0
     if np.count_nonzero(mask & support) > STRIPPED_SHARE * np.count_nonzero(support) and not support.all():
         return filled(support), True

@@ -30,6 +30,6 @@ def binned(volume: Volume, millimetres: float) -> Volume:
 
 
 def linear_resample(volume: Volume, onto: Volume) -> np.ndarray:
-    source = to_itk(volume.holding(volume.voxels.astype(np.float32)))
-    target = to_itk(onto.holding(np.zeros(onto.voxels.shape, bool)))
+    source = to_itk(volume.with_voxels(volume.voxels.astype(np.float32)))
+    target = to_itk(onto.with_voxels(np.zeros(onto.voxels.shape, bool)))
     return np.asarray(sitk.GetArrayFromImage(sitk.Resample(source, target)))

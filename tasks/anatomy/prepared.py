@@ -55,4 +55,6 @@ class OpenExam(Arrays):
     def export(self, voxels: np.ndarray, location: Location) -> None:
         """Write an array of this exam in the storage order of its T2w file."""
         affine = np.array(self.attributes["stored_affine"])
-        write_image(location, self.grid.holding(voxels).viewed_like(affine).voxels, affine, self.attributes["units"])
+        write_image(
+            location, self.grid.with_voxels(voxels).viewed_like(affine).voxels, affine, self.attributes["units"]
+        )

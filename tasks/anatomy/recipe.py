@@ -45,7 +45,9 @@ def _denoised(volume: Volume, figures: dict[str, Any], name: str) -> Volume:
     inside = foreground(volume.voxels)
     sigma = noise_level(volume.voxels, inside)
     figures[f"{name}_noise"] = sigma / float(np.median(volume.voxels[inside][::7]))
-    return volume.holding(non_local_means(volume.voxels, sigma, volume.spacing[0] < THIN_SLICES * volume.spacing[1]))
+    return volume.with_voxels(
+        non_local_means(volume.voxels, sigma, volume.spacing[0] < THIN_SLICES * volume.spacing[1])
+    )
 
 
 def _own_mask(pair: Pair, t1: Volume | None, t2: Volume) -> tuple[np.ndarray | None, np.ndarray | None]:
@@ -112,9 +114,9 @@ def _t1_on_t2_grid(
         figures |= {"registration_mm": alignment.moved_mm, "registration_agreement": alignment.agreement}
     figures["T2w_to_T1w"] = np.linalg.inv(t1_to_t2).round(6).tolist()
     moved = Volume(t1.voxels, t1_to_t2 @ t1.affine)
-    mask = linear_resample(moved.holding(on_t1), t2) > 0.5 if on_t2 is None else on_t2
+    mask = linear_resample(moved.with_voxels(on_t1), t2) > 0.5 if on_t2 is None else on_t2
     if ours is not None:
-        ours = linear_resample(moved.holding(ours), t2) > 0.5
+        ours = linear_resample(moved.with_voxels(ours), t2) > 0.5
         figures["mask_dice"] = float(2 * (ours & mask).sum() / max(1, ours.sum() + mask.sum()))
     return sinc_resample(moved.voxels, np.linalg.solve(moved.affine, t2.affine), t2.voxels.shape), mask
 
@@ -133,7 +135,7 @@ def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
     t2 = acquired.volume
     band = acquired.band or central_band(t2.voxels.shape, settings.ratio, settings.box)
     # A fast scan is never denoised: that would change the measured band, which the result has to keep.
-    guide = t2 if pair.is_fast or paper else t2.holding(under_sampled(t2.voxels, band))
+    guide = t2 if pair.is_fast or paper else t2.with_voxels(under_sampled(t2.voxels, band))
     t1, mask = _t1_on_t2_grid(pair, guide, band[1], settings, figures)
     figures["brain_litres"] = int(mask.sum()) * t2.voxel_litres
     if pair.mask and mask.any():
@@ -143,7 +145,7 @@ def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
 
     gain = _gain(t2 if paper else guide, mask, settings, figures, "T2w")
     if pair.t1:
-        t1 /= _gain(t2.holding(t1), mask, settings, figures, "T1w")
+        t1 /= _gain(t2.with_voxels(t1), mask, settings, figures, "T1w")
     arrays = {"t1": t1 * mask if paper else t1, "mask": mask, "gain": gain}
     if not pair.is_fast:
         arrays["t2"] = t2.voxels / gain * mask if paper else t2.voxels / gain

@@ -30,7 +30,7 @@ def _points(region: Volume, most: int = 20_000) -> np.ndarray:
 
 
 def _centre(volume: Volume) -> np.ndarray:
-    return _points(volume.holding(foreground(volume.voxels))).mean(0)
+    return _points(volume.with_voxels(foreground(volume.voxels))).mean(0)
 
 
 def _matrix(transform: sitk.Euler3DTransform) -> np.ndarray:
@@ -44,7 +44,7 @@ def _clipped(volume: Volume) -> sitk.Image:
     """Bright fat and vessels would otherwise take most of the histogram's bins."""
     sample = volume.voxels.ravel()[::5]
     return to_itk(
-        volume.holding(np.minimum(volume.voxels / np.percentile(sample[sample > 0], 99), 1).astype(np.float32))
+        volume.with_voxels(np.minimum(volume.voxels / np.percentile(sample[sample > 0], 99), 1).astype(np.float32))
     )
 
 
@@ -102,8 +102,8 @@ def agreement(t1: Volume, t2: Volume, region: Volume, lines: int) -> float:
 
 def register(t1: Volume, t2: Volume, mask: np.ndarray, lines: int) -> Alignment:
     """`mask`, on the T1w's grid, is the region that has to line up in the end."""
-    region = binned(t1.holding(mask), 2)
-    region = region.holding(region.voxels > 0.5)
+    region = binned(t1.with_voxels(mask), 2)
+    region = region.with_voxels(region.voxels > 0.5)
     coarse = binned(t1, LEVELS[0][0]), binned(t2, LEVELS[0][0])
     centre = _points(region).mean(0)
     # Start from where the headers put the images, and from the heads' centres made to coincide.

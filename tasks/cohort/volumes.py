@@ -29,14 +29,14 @@ class Volume:
     def voxel_litres(self) -> float:
         return float(abs(np.linalg.det(self.affine[:3, :3]))) / 1e6
 
-    def holding(self, voxels: np.ndarray) -> Self:
+    def with_voxels(self, voxels: np.ndarray) -> Self:
         return type(self)(voxels, self.affine)
 
     def shares_grid(self, other: "Volume") -> bool:
         return self.voxels.shape == other.voxels.shape and np.allclose(self.affine, other.affine, atol=2e-3)
 
     def _copied(self) -> Self:
-        return self.holding(np.ascontiguousarray(self.voxels))
+        return self.with_voxels(np.ascontiguousarray(self.voxels))
 
     def _viewed(self, arrangement: np.ndarray) -> Self:
         voxels = orientations.apply_orientation(self.voxels, arrangement)

@@ -17,7 +17,7 @@ def exam_sheet(exam: OpenExam, results: Mapping[str, np.ndarray], truth: np.ndar
     """Two axial slices: the mask, the registration, and `results`, in the scan's units, with the last one's error."""
 
     def upright(voxels: np.ndarray) -> Volume:
-        return exam.grid.holding(voxels).viewed_like(np.eye(4))
+        return exam.grid.with_voxels(voxels).viewed_like(np.eye(4))
 
     mask, t1, fast = (upright(each).voxels for each in (exam.read("mask"), exam.levelled("t1"), exam.levelled("fast")))
     spacing, areas = upright(exam.grid.voxels).spacing[:2].tolist(), mask.sum((0, 1)).cumsum()

@@ -64,7 +64,7 @@ def _from_two_echoes(source: Source) -> tuple[Volume, np.ndarray]:
     first, second = _echo_times(source, scans)
     if len(scans) == 1:
         both = read_anatomy(scans[0].location, fourth_axis=2)[0]
-        early, later = (both.holding(both.voxels[..., n]).rearranged(acquisition_order(both)) for n in (0, 1))
+        early, later = (both.with_voxels(both.voxels[..., n]).rearranged(acquisition_order(both)) for n in (0, 1))
         late = later.voxels
     else:
         early = read_slices(scans[0].location)
@@ -73,7 +73,7 @@ def _from_two_echoes(source: Source) -> tuple[Volume, np.ndarray]:
     inside = foreground(early.voxels)
     if np.median(t2[inside]) > 0.9 * T2_RANGE[1]:
         raise InputError(f"{scans[0].location}: the PDw is not brighter than the T2w, so their scales differ")
-    return early.holding(early.voxels * inside * np.exp(first / t2.clip(0.03))), t2
+    return early.with_voxels(early.voxels * inside * np.exp(first / t2.clip(0.03))), t2
 
 
 def _seconds(scan: Scan, values: np.ndarray) -> np.ndarray:
@@ -91,7 +91,7 @@ def _from_maps(t2_map: Scan, density: Scan | None, t2star_map: Scan | None) -> t
     m0 = _on_grid_of(volume, density) if density else (t2 / T2_RANGE[1]) ** 0.2
     t2star = _seconds(t2star_map, _on_grid_of(volume, t2star_map)) if t2star_map else t2
     r2_prime = np.where(t2star > 0, 1 / t2star.clip(T2_RANGE[0], t2) - 1 / t2, 0)
-    return volume.holding(m0 * foreground(m0) * (volume.voxels > 0)), t2, r2_prime
+    return volume.with_voxels(m0 * foreground(m0) * (volume.voxels > 0)), t2, r2_prime
 
 
 def _from_t2w(scan: Scan) -> tuple[Volume, np.ndarray]:
@@ -100,7 +100,7 @@ def _from_t2w(scan: Scan) -> tuple[Volume, np.ndarray]:
     inside = foreground(volume.voxels)
     brightness = np.maximum(volume.voxels / np.median(volume.voxels[inside]), 1e-3)
     t2 = 0.075 * np.where(brightness < 1, brightness**0.7, brightness**1.8)
-    return volume.holding(inside * np.minimum(brightness, 3) ** 0.4), t2.clip(*T2_RANGE)
+    return volume.with_voxels(inside * np.minimum(brightness, 3) ** 0.4), t2.clip(*T2_RANGE)
 
 
 def _with_scalp(m0: Volume, t2: np.ndarray, r2_prime: np.ndarray) -> np.ndarray:
