@@ -25,6 +25,17 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}  # By NIfTI unit code: metres and microns.
 
 
 @dataclass(frozen=True)
+class Geometry:
+    """Where an image lies, as a result takes it over from its source. It holds JSON values only."""
+
+    affine: list[list[float]]
+    """From voxel indices to RAS millimetres."""
+    units: int = 2
+    """The NIfTI code of the spatial unit that the file uses."""
+    oriented: bool = True
+
+
+@dataclass(frozen=True)
 class Header:
     shape: tuple[int, ...]
     """At least three axes; further ones only where they are longer than one."""
@@ -34,6 +45,10 @@ class Header:
     is_complex: bool
     slice_axis: int | None
     units: int
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.affine.tolist(), self.units, self.oriented)
 
     @property
     def spacing(self) -> np.ndarray:
@@ -95,11 +110,9 @@ def read_image(location: Location) -> tuple[np.ndarray, Header]:
     return np.nan_to_num(voxels, copy=False, posinf=0, neginf=0), header
 
 
-def write_image(
-    location: Location, voxels: np.ndarray, affine: np.ndarray, units: int = 2, oriented: bool = True
-) -> None:
-    """Write `.nii.gz` under a fresh header, in the source's `units` so that the two overlay in any viewer."""
-    stored = affine.copy()
+def make_image(voxels: np.ndarray, geometry: Geometry) -> nib.Nifti1Image:
+    """Return an image under a fresh header, in its source's units so that the two overlay in any viewer."""
+    units, stored = geometry.units, np.array(geometry.affine)
     stored[:3] /= _MILLIMETRES.get(units, 1.0)
     image = nib.Nifti1Image(voxels.astype(np.uint8) if voxels.dtype == bool else voxels, stored)
     image.header.set_xyzt_units(units if units in _MILLIMETRES else "mm", "sec")
@@ -107,9 +120,20 @@ def write_image(
     image.set_qform(stored, "scanner")
     if not np.allclose(image.get_qform(), stored, atol=1e-3 / _MILLIMETRES.get(units, 1.0)):
         image.set_qform(None, 0)  # A qform cannot hold shear.
-    if not oriented:
+    if not geometry.oriented:
         image = nib.Nifti1Image(image.dataobj, None, image.header)
         image.header["sform_code"] = image.header["qform_code"] = 0
+    return image
+
+
+def image_bytes(image: nib.Nifti1Image) -> bytes:
+    """Return the content of a `.nii.gz` file."""
     # Noisy floats have no repeats to find, and run-length coding packs the background three times faster.
     packer = zlib.compressobj(1, wbits=31, strategy=zlib.Z_RLE)
-    location.write(packer.compress(image.to_bytes()) + packer.flush())
+    return packer.compress(image.to_bytes()) + packer.flush()
+
+
+def write_image(
+    location: Location, voxels: np.ndarray, affine: np.ndarray, units: int = 2, oriented: bool = True
+) -> None:
+    location.write(image_bytes(make_image(voxels, Geometry(affine.tolist(), units, oriented))))

@@ -6,8 +6,6 @@ from functools import cache
 import nibabel as nib
 import numpy as np
 
-from flows.config import RunConfig
-from flows.pipeline import run_pipeline
 from models.recon.sampling import central_lines, low_pass
 from tasks.demo.cohort import weighted_images
 from tasks.synthesis.heads import make_head
@@ -53,6 +51,9 @@ def add_subject(root, label, seed, fast=False):
 
 
 def run(out, **sections):
+    from flows.config import RunConfig
+    from flows.pipeline import run_pipeline
+
     return run_pipeline(RunConfig.model_validate({"out": str(out), **sections}))
 
 

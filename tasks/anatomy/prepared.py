@@ -1,60 +1,87 @@
-"""A preprocessed exam in the work area."""
+"""A preprocessed exam, in memory or in the work area."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, Self
 
+import nibabel as nib
 import numpy as np
+from pydantic import BaseModel
 
-from infra.arrays import Arrays
-from infra.nifti import write_image
+from infra.nifti import Geometry, make_image
 from infra.storage import Location
 from models.recon.sampling import Band
-from tasks.cohort.pairing import Pair
+from tasks.anatomy.quality import AnatomyFigures
 from tasks.cohort.volumes import Volume
+
+ArrayName = Literal["t1", "fast", "t2", "mask", "gain"]
+
+
+class ExamDescription(BaseModel):
+    """All that is known of a prepared exam besides its arrays."""
+
+    shape: tuple[int, int, int]
+    affine: list[list[float]]
+    """From the arrays' indices to RAS millimetres."""
+    geometry: Geometry
+    """The grid that results are written on, in the storage order of the T2w's file."""
+    stripped: bool
+    band: Band
+    levels: dict[str, float]
+    """The brightness of the brain in `t1` and in `fast`."""
+    fingerprints: list[str]
+    """The voxel fingerprints of the T1w and the T2w, by which a model knows the scans that it was trained on."""
+    figures: AnatomyFigures
 
 
 @dataclass(frozen=True)
 class PreparedExam:
-    name: str
-    key: str
-    pair: Pair
-    location: Location
+    """The arrays `t1`, `fast`, `mask`, `gain` and, from a full scan, `t2`, each indexed [slice, readout, phase].
 
-    @property
-    def subject(self) -> str:
-        return self.pair.t2.entities["sub"]
+    `fast` and `t2` times `gain` are in the scan's own units.
+    """
 
-    def open(self) -> "OpenExam":
-        return OpenExam(self.location)
+    description: ExamDescription
+    read: Callable[[ArrayName], np.ndarray]
+    """Returns a copy of one array."""
 
+    @classmethod
+    def in_memory(cls, description: ExamDescription, arrays: Mapping[str, np.ndarray]) -> Self:
+        return cls(description, lambda name: arrays[name].copy())
 
-class OpenExam(Arrays):
-    """Arrays `t1`, `fast`, `mask`, `gain` and, from a full scan, `t2`; all [slice, readout, phase]."""
+    @classmethod
+    def open(cls, location: Location) -> Self:
+        """Open an exam in the work area. Its arrays are read when they are asked for."""
+        from infra.arrays import Arrays
+
+        stored = Arrays(location)
+        return cls(ExamDescription.model_validate(stored.attributes), stored.read)
 
     @cached_property
     def grid(self) -> Volume:
-        shape = self.array("mask").shape
-        return Volume(np.broadcast_to(False, shape), np.array(self.attributes["affine"]))
+        return Volume(np.broadcast_to(False, self.description.shape), np.array(self.description.affine))
 
     @property
     def band(self) -> Band:
-        readout, phase = self.attributes["band"]
-        return readout, phase
+        return self.description.band
 
     @property
     def stripped(self) -> bool:
-        return bool(self.attributes["stripped"])
+        return self.description.stripped
 
-    def levelled(self, name: str) -> np.ndarray:
-        """As the networks see it: with the brain near one, however it was normalised."""
+    @property
+    def figures(self) -> AnatomyFigures:
+        return self.description.figures
+
+    def levelled(self, name: ArrayName) -> np.ndarray:
+        """Return an array as the networks see it: with the brain near one, however it was normalised."""
         return self.read(name) / self.level(name)
 
-    def level(self, name: str) -> np.float32:
-        return np.float32(self.attributes["levels"]["t1" if name == "t1" else "fast"])
+    def level(self, name: ArrayName) -> np.float32:
+        return np.float32(self.description.levels["t1" if name == "t1" else "fast"])
 
-    def export(self, voxels: np.ndarray, location: Location) -> None:
-        """Write an array of this exam in the storage order of its T2w file."""
-        affine = np.array(self.attributes["stored_affine"])
-        write_image(
-            location, self.grid.with_voxels(voxels).viewed_like(affine).voxels, affine, self.attributes["units"]
-        )
+    def image(self, voxels: np.ndarray) -> nib.Nifti1Image:
+        """Return an array on this exam's grid as an image that overlays the T2w's file."""
+        geometry = self.description.geometry
+        return make_image(Volume(voxels, self.grid.affine).viewed_like(np.array(geometry.affine)).voxels, geometry)

@@ -5,20 +5,23 @@ The paper's recipe finishes the full T2w, stripped, and under-samples it last.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from infra.errors import InputError
+from infra.fingerprints import voxel_fingerprint
+from infra.nifti import Geometry
 from models.preprocessing.bias import bias_field
 from models.preprocessing.denoise import noise_level, non_local_means
 from models.preprocessing.resample import sinc_resample
-from models.recon.sampling import Band, central_band, under_sampled
+from models.recon.sampling import central_band, under_sampled
 from tasks.anatomy.brain import brain_mask, head_mask
 from tasks.anatomy.itk import linear_resample
+from tasks.anatomy.prepared import ExamDescription
+from tasks.anatomy.quality import AnatomyFigures
 from tasks.anatomy.registration import register
-from tasks.anatomy.sampling import Acquired, read_t2
+from tasks.anatomy.sampling import read_t2
 from tasks.anatomy.settings import PreprocessSettings
 from tasks.cohort.pairing import Pair
 from tasks.cohort.volumes import Volume, foreground, read_anatomy, read_slices
@@ -29,16 +32,6 @@ PRECISION_MM = 0.7
 MIN_MASK_VOXELS = 500
 THIN_SLICES = 2.0
 """Slices up to this many voxels thick resemble their neighbours enough to be denoised with them."""
-
-
-@dataclass(frozen=True)
-class Prepared:
-    arrays: dict[str, np.ndarray]
-    """On the T2w grid. `fast` and `t2` times `gain` are in the scan's own units."""
-    acquired: Acquired
-    band: Band
-    figures: dict[str, Any]
-    """Each step's measure of quality."""
 
 
 def _denoised(volume: Volume, figures: dict[str, Any], name: str) -> Volume:
@@ -126,7 +119,8 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
 
 
-def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
+def prepare(pair: Pair, settings: PreprocessSettings) -> tuple[ExamDescription, dict[str, np.ndarray]]:
+    """Return the description and the arrays of a prepared exam. The caller judges its figures."""
     paper = settings.recipe == "paper"
     if paper and pair.is_fast:
         raise InputError(f"{pair.t2.location}: the paper's recipe needs a full T2w")
@@ -152,4 +146,17 @@ def prepare(pair: Pair, settings: PreprocessSettings) -> Prepared:
     arrays["fast"] = under_sampled(arrays["t2"], band) if paper else guide.voxels / gain
     if pair.t1 and figures["mask"] != "head":  # A scalp is bright in both.
         figures["contrast_correlation"] = _correlation(arrays["t1"][mask][::7], arrays["fast"][mask][::7])
-    return Prepared(arrays, acquired, band, figures)
+    if figures["mask"] == "head":  # A head is no brain, so its volume says nothing.
+        del figures["brain_litres"]
+    description = ExamDescription(
+        shape=mask.shape,
+        affine=acquired.volume.affine.tolist(),
+        geometry=Geometry(acquired.stored_affine.tolist(), acquired.units),
+        # The paper's recipe cuts along the mask, and a mask of the head leaves the face in.
+        stripped=(paper and figures["mask"] != "head") or figures["stripped"],
+        band=band,
+        levels={name: float(np.percentile(arrays[name][mask], 99)) or 1.0 for name in ("t1", "fast")},
+        fingerprints=[voxel_fingerprint(acquired.volume.voxels)],
+        figures=AnatomyFigures(**figures),
+    )
+    return description, arrays

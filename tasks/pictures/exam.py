@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import ndimage
 
-from tasks.anatomy.prepared import OpenExam
+from tasks.anatomy.prepared import PreparedExam
 from tasks.cohort.volumes import Volume, foreground
 from tasks.pictures.drawing import Panel, sheet
 from tasks.pictures.skin import SCALP_AND_SKULL_MM, SKIN_MM, deeper_than
@@ -13,7 +13,7 @@ from tasks.pictures.skin import SCALP_AND_SKULL_MM, SKIN_MM, deeper_than
 MASK_MARGIN_MM = 4
 
 
-def exam_sheet(exam: OpenExam, results: Mapping[str, np.ndarray], truth: np.ndarray | None = None) -> bytes:
+def exam_sheet(exam: PreparedExam, results: Mapping[str, np.ndarray], truth: np.ndarray | None = None) -> bytes:
     """Two axial slices: the mask, the registration, and `results`, in the scan's units, with the last one's error."""
 
     def upright(voxels: np.ndarray) -> Volume:
@@ -21,10 +21,10 @@ def exam_sheet(exam: OpenExam, results: Mapping[str, np.ndarray], truth: np.ndar
 
     mask, t1, fast = (upright(each).voxels for each in (exam.read("mask"), exam.levelled("t1"), exam.levelled("fast")))
     spacing, areas = upright(exam.grid.voxels).spacing[:2].tolist(), mask.sum((0, 1)).cumsum()
-    figures = exam.attributes["figures"]
-    has_brain_mask = figures["mask"] != "head"
+    figures = exam.figures
+    has_brain_mask = figures.mask != "head"
     # Cutting along a user's mask is no proof that the skin is gone.
-    skinless = figures["stripped"] or (exam.stripped and figures["mask"] != "own")
+    skinless = figures.stripped or (exam.stripped and figures.mask != "own")
     volumes = {name: upright(each).voxels for name, each in {**results, "Truth": truth}.items() if each is not None}
     rows = []
     for level in np.searchsorted(areas, areas[-1] * np.array([0.5, 0.78])):

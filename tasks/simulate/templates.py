@@ -6,13 +6,11 @@ from typing import Literal
 import numpy as np
 from scipy import ndimage
 
-from infra.arrays import write_group
 from infra.errors import InputError
-from infra.storage import Location
 from tasks.cohort.pairing import Route
 from tasks.cohort.scans import Scan
 from tasks.cohort.volumes import Volume, acquisition_order, foreground, read_anatomy, read_slices
-from tasks.runner import Item, Produced
+from tasks.quality import Figures
 from tasks.synthesis.heads import make_head
 from tasks.synthesis.tissue import T2_RANGE
 
@@ -141,19 +139,14 @@ def build_template(source: Source) -> tuple[np.ndarray, np.ndarray]:
     return _with_scalp(m0, t2, r2_prime), m0.spacing[1:]
 
 
-@dataclass(frozen=True)
-class WriteTemplate:
-    root: Location
-
-    def __call__(self, item: Item[Source]) -> Produced:
-        maps, spacing = build_template(item.job)
-        area = maps[:, CHANNELS.index("brain")].sum((1, 2))
-        if area.max() * spacing.prod() < 1000:
-            raise InputError(f"{next(iter(item.inputs))}: no slice shows enough of a head for a template")
-        maps = maps[area > 0.25 * area.max()].astype(np.float32)
-        maps[:, 1] = maps[:, 1].clip(*T2_RANGE)
-        head = (maps[:, 0] > 0).any(0)
-        maps = np.ascontiguousarray(maps[..., *ndimage.find_objects(head.astype(int))[0]])
-        path = f"templates/{item.name}.zarr"
-        write_group(self.root / path, {"maps": maps}, {"channels": CHANNELS, "spacing_mm": spacing.tolist()})
-        return Produced([path], {"route": item.job.route, "slices": len(maps)})
+def make_template(source: Source) -> tuple[np.ndarray, np.ndarray, Figures]:
+    """Return the slices that show enough of a head, cropped to it, with their spacing and their quality figures."""
+    maps, spacing = build_template(source)
+    area = maps[:, CHANNELS.index("brain")].sum((1, 2))
+    if area.max() * spacing.prod() < 1000:
+        first = next(scan for scan in source.scans if scan)
+        raise InputError(f"{first.location}: no slice shows enough of a head for a template")
+    maps = maps[area > 0.25 * area.max()].astype(np.float32)
+    maps[:, 1] = maps[:, 1].clip(*T2_RANGE)
+    head = (maps[:, 0] > 0).any(0)
+    return np.ascontiguousarray(maps[..., *ndimage.find_objects(head.astype(int))[0]]), spacing, Figures()

@@ -8,11 +8,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from infra import s3
 from infra.arrays import Arrays, write_group
 from infra.errors import InputError
 from infra.records import Record, read_record
-from infra.storage import absolute, locate
+from infra.storage import absolute, locate, s3
 from infra.tables import read_table, write_table
 from infra.yaml_files import read_yaml
 from tests.servers import WEED, eventually
@@ -108,7 +107,7 @@ def test_yaml_keeps_labels_as_typed_and_refuses_repeated_keys(tmp_path):
 
 
 def test_a_lock_admits_one_holder_at_a_time(place, monkeypatch):
-    monkeypatch.setattr("infra.lease.RENEW_SECONDS", 0.05)
+    monkeypatch.setattr("infra.storage.lease.RENEW_SECONDS", 0.05)
     events = []
 
     def hold(_):
@@ -123,8 +122,8 @@ def test_a_lock_admits_one_holder_at_a_time(place, monkeypatch):
 
 
 def test_a_dead_runs_lock_on_s3_is_taken_over(bucket, monkeypatch):
-    monkeypatch.setattr("infra.lease.RENEW_SECONDS", 0.05)
-    monkeypatch.setattr("infra.lease.STALE_SECONDS", 0.5)
+    monkeypatch.setattr("infra.storage.lease.RENEW_SECONDS", 0.05)
+    monkeypatch.setattr("infra.storage.lease.STALE_SECONDS", 0.5)
     (bucket / "lock").write(b"someone else")
     waits = []
     with (bucket / "lock").locked(lambda: waits.append(1)):

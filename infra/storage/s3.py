@@ -1,7 +1,7 @@
 """Locations on S3. boto3 resolves credentials, profile and endpoint; obstore moves the bytes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -13,8 +13,8 @@ from obstore.auth.boto3 import Boto3CredentialProvider
 from obstore.store import S3Store
 
 from infra.errors import InputError, StorageError
-from infra.lease import lease
-from infra.storage import Location
+from infra.storage.lease import lease
+from infra.storage.location import FolderFilter, Location, LockCheck
 
 OUTAGE_SECONDS = 45
 _REFUSALS = {
@@ -86,9 +86,9 @@ class S3Location(Location):
                 return bytes(_store(self._bucket).get(self._key).bytes())
             return bytes(_store(self._bucket).get_range(self._key, start=0, length=limit))
 
-    def write(self, content: bytes) -> None:
+    def write(self, content: bytes) -> str:
         with self.explained():
-            _store(self._bucket).put(self._key, content)
+            return _identity(len(content), _store(self._bucket).put(self._key, content)["e_tag"])
 
     def identity(self) -> str | None:
         with self.explained():
@@ -98,7 +98,7 @@ class S3Location(Location):
                 return None
         return meta and _identity(meta["size"], meta["e_tag"])
 
-    def _listing(self, enter: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    def _listing(self, enter: FolderFilter) -> Iterator[tuple[str, Any]]:
         @cache
         def wanted(folder: str) -> bool:
             return not folder or (wanted(folder.rpartition("/")[0]) and enter(folder))
@@ -110,21 +110,20 @@ class S3Location(Location):
                     if path and wanted(path.rpartition("/")[0]):
                         yield path, meta
 
-    def files(self, enter: Callable[[str], bool] = lambda _: True) -> dict[str, str]:
+    def files(
+        self, enter: FolderFilter = lambda _: True, unreadable: Callable[[str], None] = lambda _: None
+    ) -> dict[str, str]:
         return {path: _identity(meta["size"], meta["e_tag"]) for path, meta in self._listing(enter)}
 
-    def modified_since(self, time: float, enter: Callable[[str], bool]) -> list[str]:
-        return [path for path, meta in self._listing(enter) if meta["last_modified"].timestamp() > time]
+    def modification_times(self, enter: FolderFilter) -> dict[str, float]:
+        return {path: meta["last_modified"].timestamp() for path, meta in self._listing(enter)}
 
-    @contextmanager
-    def locked(self, waiting: Callable[[], None]) -> Iterator[None]:
-        with lease(self, _store(self._bucket), self._key, waiting):
-            yield
+    def locked(self, waiting: Callable[[], None]) -> AbstractContextManager[LockCheck]:
+        return lease(self, _store(self._bucket), self._key, waiting)
 
     def delete(self) -> None:
-        keys = [self._key, *(f"{self._key}/{path}" for path in self.files())]
-        with self.explained():
-            _store(self._bucket).delete(keys)
+        with self.explained(), suppress(FileNotFoundError):
+            _store(self._bucket).delete(self._key)
 
     def require_writable(self) -> None:
         with self.explained():
