@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from infra.nifti import Geometry, make_image
 from infra.storage import Location
-from models.recon.sampling import Band
+from models.recon.sampling import Band, Sampling
 from tasks.anatomy.quality import AnatomyFigures
 from tasks.cohort.volumes import Volume
 
@@ -65,6 +65,11 @@ class PreparedExam:
     @property
     def band(self) -> Band:
         return self.description.band
+
+    @property
+    def sampling(self) -> Sampling:
+        """The central lines that `fast` holds, free of the scanner's filter."""
+        return Sampling.central(self.description.shape, lines=self.band[1], samples=self.band[0])
 
     @property
     def stripped(self) -> bool:
