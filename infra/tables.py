@@ -2,9 +2,10 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from infra.errors import InputError
+from infra.placeholders import read_fetched
 from infra.storage import Location
 
 MAX_BYTES = 64 * 2**20
@@ -19,6 +20,7 @@ def _cell(value: object) -> str:
 
 
 def write_table(location: Location, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Write a TSV file with one line for each row. An empty cell becomes `n/a`, as BIDS asks."""
     text = io.StringIO()
     writer = csv.writer(text, delimiter="\t", lineterminator="\n")
     writer.writerow(columns)
@@ -27,7 +29,8 @@ def write_table(location: Location, columns: Sequence[str], rows: Iterable[Mappi
 
 
 def read_text(location: Location, limit: int = MAX_BYTES) -> str:
-    content = location.read(limit + 1)
+    """Read a UTF-8 text file of at most `limit` bytes."""
+    content = read_fetched(location, limit + 1)
     if len(content) > limit:
         raise InputError(f"{location}: larger than the limit of {limit // 2**20} MB")
     try:
@@ -36,11 +39,12 @@ def read_text(location: Location, limit: int = MAX_BYTES) -> str:
         raise InputError(f"{location}: not UTF-8 text; save it as UTF-8") from None
 
 
-def split_rows(text: str, delimiter: str) -> list[list[str]]:
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in rows]
+def split_rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    """Yield the cells of each row, without their quotes and the spaces around them."""
+    for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True):
+        yield [cell.strip() for cell in row]
 
 
 def read_table(location: Location) -> list[dict[str, str]]:
-    """A table that `write_table` wrote."""
+    """Read a table that `write_table` wrote."""
     return list(csv.DictReader(io.StringIO(read_text(location)), delimiter="\t"))

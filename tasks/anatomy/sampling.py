@@ -9,7 +9,8 @@ from infra.errors import InputError
 from infra.nifti import Header
 from models.recon.sampling import Band, measure_band, share_beyond
 from tasks.cohort.scans import Scan
-from tasks.cohort.volumes import Volume, acquisition_order, read_anatomy, stated_sampling
+from tasks.cohort.sidecars import stated_sampling
+from tasks.cohort.volumes import Volume, acquisition_order, read_anatomy
 
 COARSE = 1.8
 """Voxels this many times longer along phase encoding than along readout have not been zero-filled."""

@@ -1,29 +1,19 @@
-"""From COHORT, in any supported layout, to exams."""
+"""Finding the exams of a cohort, in any of the supported layouts. No image is opened."""
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 
 from infra.errors import InputError
 from infra.storage import Location, locate
+from infra.storage.location import FolderFilter
 from tasks.cohort.bids import bids_exams
+from tasks.cohort.ixi import ixi_exams
 from tasks.cohort.manifest import manifest_exams
-from tasks.cohort.scans import Cohort, Exam, Scan, files_of
+from tasks.cohort.scans import Cohort, Exam, files_of
 
-_IXI_NAME = re.compile(r"(?:.*/)?(IXI\d+)-[A-Za-z]+-\d+-(PD|T2|T1)\.nii(?:\.gz)?")
-_IXI_ECHO_TIMES = {"PD": {"EchoTime": 0.008}, "T2": {"EchoTime": 0.1}, "T1": {}}
-_NOT_RAW = ("derivatives", "sourcedata")
-
-
-def _ixi_exams(root: Location, files: dict[str, str]) -> list[Exam]:
-    exams: dict[str, Exam] = {}
-    for path, identity in sorted(files.items()):
-        if (match := _IXI_NAME.fullmatch(path)) and not set(path.split("/")) & set(_NOT_RAW):
-            exam = exams.setdefault(match[1], Exam(match[1]))
-            implied = _IXI_ECHO_TIMES[match[2]]
-            exam.scans.append(Scan(root / path, identity, exam.entities, f"{match[2]}w", implied=implied))
-    return list(exams.values())
+MAX_DEPTH = 5
+"""A folder that is not BIDS is searched this many levels deep, for IXI's files or for DICOM."""
 
 
 def _refuse_dicom(root: Location, files: dict[str, str]) -> None:
@@ -38,15 +28,23 @@ def _refuse_dicom(root: Location, files: dict[str, str]) -> None:
             )
 
 
+def _is_searched(folder: str) -> bool:
+    name = folder.rpartition("/")[2]
+    return folder.count("/") < MAX_DEPTH and not name.startswith(".") and name != "lost+found"
+
+
 def _folder_exams(root: Location) -> list[Exam]:
     exams = bids_exams(root)
-    if any(exam.scans for exam in exams):
+    if any(exam.scans or exam.passed_over or exam.problem for exam in exams):
         return exams
-    files = root.files(lambda folder: folder.count("/") < 5 and not folder.rpartition("/")[2].startswith("."))
+    unreadable: list[str] = []
+    files = root.files(_is_searched, unreadable.append)
+    if exams := ixi_exams(root, files, unreadable):
+        return exams
+    if unreadable:
+        raise InputError(f"the folder {root / unreadable[0]} cannot be read; check its permissions")
     if not files:
         raise InputError(f"no such cohort: {root} does not exist or is empty")
-    if exams := _ixi_exams(root, files):
-        return exams
     _refuse_dicom(root, files)
     raise InputError(f"{root} holds no sub-*/[ses-*/]anat/*.nii[.gz]; give a BIDS folder or a CSV or TSV manifest")
 
@@ -65,7 +63,7 @@ def _cohort(place: str) -> Cohort:
 
 
 def discover_all(places: Sequence[str], participants: Sequence[str] = ()) -> list[Cohort]:
-    """Each of the participants, if any are given, has to be in one of the cohorts."""
+    """List the exams of several cohorts. If participants are given, each has to be in one of the cohorts."""
     cohorts = [_cohort(place) for place in dict.fromkeys(places)]
     if not (wanted := {label.removeprefix("sub-") for label in participants}):
         return cohorts
@@ -75,20 +73,30 @@ def discover_all(places: Sequence[str], participants: Sequence[str] = ()) -> lis
 
 
 def discover(place: str, participants: Sequence[str] = ()) -> Cohort:
+    """List the exams of a BIDS folder, a manifest or a folder of IXI files, in the order of their names."""
     return discover_all([place], participants)[0]
 
 
 def arriving(cohort: Cohort, minutes: float) -> set[str]:
-    """The subjects with a recent file: any under their BIDS folder, or one that a manifest names."""
+    """Return the subjects with a recent file, either under their BIDS folder or named by their manifest row.
+
+    A file server's clock may run ahead of ours, so a date up to `minutes` in the future is recent too. A later date
+    is simply wrong, and waiting would not help.
+    """
     owners: dict[Location, set[str]] = defaultdict(set)
     for exam in cohort.exams:
         owners[cohort.root / f"sub-{exam.subject}"].add(exam.subject)
         for location in files_of(*exam.scans):
             owners[location].add(exam.subject)
-    since, young = time.time() - 60 * minutes, set()
-    for path in cohort.root.modified_since(since, lambda folder: folder.startswith("sub-")):
-        young |= owners.get(cohort.root / path.partition("/")[0], set())
+    now = time.time()
+
+    def recent(folder: Location, enter: FolderFilter) -> list[str]:
+        return [path for path, written in folder.modification_times(enter).items() if abs(now - written) < 60 * minutes]
+
+    subjects: set[str] = set()
+    for path in recent(cohort.root, lambda folder: folder.startswith("sub-")):
+        subjects |= owners.get(cohort.root / path.partition("/")[0], set())
     for folder in {each.parent for each in owners if not each.url.startswith(f"{cohort.root.url}/sub-")}:
-        for path in folder.modified_since(since, lambda _: False):
-            young |= owners.get(folder / path, set())
-    return young
+        for path in recent(folder, lambda _: False):
+            subjects |= owners.get(folder / path, set())
+    return subjects

@@ -1,7 +1,7 @@
 """Anatomical images in one arrangement, [slice, readout, phase], whatever order their files store."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from nibabel import orientations
@@ -9,7 +9,7 @@ from nibabel import orientations
 from infra.errors import InputError
 from infra.nifti import Header, read_header, read_image
 from infra.storage import Location
-from tasks.cohort.scans import Scan
+from tasks.cohort.voxel_values import ValueFigures, negative_share, remove_spikes, undo_overflow
 
 THICK = 1.15
 """An axis is the slice axis when its voxels are this much longer than both others'."""
@@ -18,11 +18,14 @@ MIN_SIDE = 16
 
 @dataclass(frozen=True)
 class Volume:
+    """An array of voxels, with the 4x4 matrix from its indices to RAS millimetres."""
+
     voxels: np.ndarray
     affine: np.ndarray
 
     @property
     def spacing(self) -> np.ndarray:
+        """The voxel sizes in millimetres."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
     @property
@@ -30,9 +33,11 @@ class Volume:
         return float(abs(np.linalg.det(self.affine[:3, :3]))) / 1e6
 
     def with_voxels(self, voxels: np.ndarray) -> Self:
+        """Put other voxels on this grid."""
         return type(self)(voxels, self.affine)
 
     def shares_grid(self, other: "Volume") -> bool:
+        """Say whether both volumes have the same shape and position."""
         return self.voxels.shape == other.voxels.shape and np.allclose(self.affine, other.affine, atol=2e-3)
 
     def _copied(self) -> Self:
@@ -43,14 +48,15 @@ class Volume:
         return type(self)(voxels, self.affine @ orientations.inv_ornt_aff(arrangement, self.voxels.shape))
 
     def rearranged(self, arrangement: np.ndarray) -> Self:
-        """`arrangement` gives, for each present axis, its new place and direction."""
+        """Permute and flip the axes. `arrangement` gives each present axis its new place and direction."""
         return self._viewed(arrangement)._copied()
 
     def viewed_like(self, affine: np.ndarray) -> Self:
-        """With the axis order and directions of a grid that it is parallel to, and without a copy."""
+        """Return a view with the axis order and directions of the parallel grid `affine`."""
         return self._viewed(orientations.io_orientation(np.linalg.solve(affine, self.affine)))
 
     def arranged_like(self, affine: np.ndarray) -> Self:
+        """Return a contiguous copy with the axis order and directions of the parallel grid `affine`."""
         return self.viewed_like(affine)._copied()
 
 
@@ -64,37 +70,60 @@ def require_anatomy(location: Location, header: Header, fourth_axis: int | None 
         raise InputError(f"{location}: no orientation (neither qform nor sform), so left and right are unknown")
 
 
-def read_anatomy(location: Location, fourth_axis: int | None = None) -> tuple[Volume, Header]:
-    """A magnitude image in storage order. Negative values, which interpolation leaves, become zero."""
+@dataclass(frozen=True)
+class Magnitude:
+    """An anatomical image as the reader corrected it."""
+
+    volume: Volume
+    """The image in the order that its file stores."""
+    header: Header
+    figures: ValueFigures
+
+    def in_slices(self) -> Volume:
+        """Arrange the image as [slice, readout, phase], going by its header alone."""
+        return self.volume.rearranged(acquisition_order(self.volume, slice_axis=self.header.slice_axis))
+
+
+def _read_voxels(location: Location, fourth_axis: int | None) -> tuple[np.ndarray, Header]:
     require_anatomy(location, read_header(location), fourth_axis)
     voxels, header = read_image(location)
-    voxels = np.abs(voxels) if header.is_complex else np.maximum(voxels, 0, out=voxels)
-    if not voxels.any():
+    voxels = np.abs(voxels) if header.is_complex else voxels
+    if voxels.max() <= 0:
         raise InputError(f"{location}: the image is empty: no voxel is above zero")
-    return Volume(voxels, header.affine), header
+    return voxels, header
 
 
-def _stated_axis(location: Location, metadata: dict[str, Any], key: str) -> int | None:
-    if (value := metadata.get(key)) is None:
-        return None
-    if (letter := str(value).strip().lower().rstrip("-")) not in ("i", "j", "k"):
-        raise InputError(f"{location}: its sidecar's {key} is {value!r}, and must be i, j or k")
-    return "ijk".index(letter)
+def read_magnitude(location: Location, fourth_axis: int | None = None) -> Magnitude:
+    """Read an anatomical image, undoing integer overflow and removing isolated spikes.
+
+    The few negative values that interpolation leaves become zero, and an image with many is refused.
+    `fourth_axis` is the number of echoes that the file must hold, if it holds several.
+    """
+    voxels, header = _read_voxels(location, fourth_axis)
+    overflowed, negative = undo_overflow(voxels, header), negative_share(voxels)
+    np.maximum(voxels, 0, out=voxels)
+    spikes = sum(map(remove_spikes, np.moveaxis(voxels, 3, 0) if fourth_axis else [voxels]))
+    figures = ValueFigures(
+        overflowed_voxels=overflowed, spikes=spikes, negative_share=negative, sform_ignored=header.sform_ignored
+    )
+    figures.judge(location)
+    return Magnitude(Volume(voxels, header.affine), header, figures)
 
 
-def stated_sampling(scan: Scan) -> tuple[int | None, int | None, int | None]:
-    """The phase axis, the slice axis and the number of lines, as far as the sidecars give them."""
-    metadata = scan.metadata()
-    key = "PhaseEncodingDirection" if "PhaseEncodingDirection" in metadata else "PhaseEncodingAxis"
-    lines = metadata.get("AcquisitionMatrixPE")
-    if lines is not None and not (str(lines).strip().removesuffix(".0").isdecimal() and float(lines) > 0):
-        raise InputError(f"{scan.location}: its sidecar's AcquisitionMatrixPE is {lines!r}, and must be a count")
-    axes = (_stated_axis(scan.location, metadata, name) for name in (key, "SliceEncodingDirection"))
-    return next(axes), next(axes), lines and int(float(lines))
+def read_map(location: Location) -> tuple[Volume, Header]:
+    """Read a mask or a quantitative map in the order that its file stores. Negative values become zero."""
+    voxels, header = _read_voxels(location, None)
+    return Volume(np.maximum(voxels, 0, out=voxels), header.affine), header
+
+
+def read_anatomy(location: Location, fourth_axis: int | None = None) -> tuple[Volume, Header]:
+    """Return the volume and the header of `read_magnitude`."""
+    image = read_magnitude(location, fourth_axis)
+    return image.volume, image.header
 
 
 def acquisition_order(volume: Volume, phase_axis: int | None = None, slice_axis: int | None = None) -> np.ndarray:
-    """The arrangement to [slice, readout, phase], each running towards right, anterior or superior.
+    """Return the arrangement to [slice, readout, phase], each running towards right, anterior or superior.
 
     Slices lie across the thickest axis, else the stated one, else they are axial. Unless stated, phase
     encoding runs anterior-posterior, and left-right in coronal slices.
@@ -114,11 +143,11 @@ def acquisition_order(volume: Volume, phase_axis: int | None = None, slice_axis:
 
 
 def read_slices(location: Location) -> Volume:
-    volume, header = read_anatomy(location)
-    return volume.rearranged(acquisition_order(volume, slice_axis=header.slice_axis))
+    """Read an anatomical image as [slice, readout, phase]."""
+    return read_magnitude(location).in_slices()
 
 
 def foreground(voxels: np.ndarray) -> np.ndarray:
-    """What is brighter than the background noise."""
+    """Mark the voxels that are brighter than the background noise."""
     sample = voxels.ravel()[::7]
     return voxels > 0.12 * np.percentile(sample[sample >= sample.mean()], 75)
