@@ -49,7 +49,7 @@ def _check(
     """Returns the model as tuned for the device."""
     untrained = apply(loss.model.eval())
     trainer = Trainer(loss.to(device).train(), "muon", 1e-3, "constant")
-    losses = [trainer.step([each.to(device) for each in batch], 0) for _ in range(20)]
+    losses = [float(trainer.step([each.to(device) for each in batch], 0)) for _ in range(20)]
     expected, model = apply(deepcopy(loss.model).cpu().eval()), tuned(loss.model, device)
     difference = float(np.linalg.norm(apply(model) - expected) / np.linalg.norm(expected - untrained))
     if not (losses[-1] < losses[0] and difference < TOLERANCE):

@@ -61,4 +61,4 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware; emulating it is slower than single precision."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

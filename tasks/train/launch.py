@@ -16,7 +16,8 @@ from infra.errors import InputError, StorageError, reason
 from infra.logs import LOG
 from infra.ray_cluster import cluster_size, node_cpus, on_ray_cluster, rounded_share
 from tasks.train.rendezvous import ThroughFile
-from tasks.trainer.loop import Job, train
+from tasks.trainer.loop import PROGRESS, Job, run_worker
+from tasks.trainer.result import TrainingResult, is_finished, read_result
 
 RESTARTS = 2
 _PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
@@ -25,7 +26,7 @@ _PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 def _worker(config: dict[str, Any]) -> None:
     job = config["job"]
     try:
-        train(job, ray.train.torch.get_device(), config["threads"])
+        run_worker(job, ray.train.torch.get_device(), config["threads"])
     except Exception as error:
         # Ray wraps a worker's error in pages of traceback, so the cause travels through the work area.
         (job.scratch / "error.json").write_json(reason(error))
@@ -41,7 +42,9 @@ def _scaling(workers: int | None) -> ray.train.ScalingConfig:
     return ray.train.ScalingConfig(num_workers=count, use_gpu=bool(gpus), resources_per_worker={"CPU": share})
 
 
-def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> None:
+def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> TrainingResult:
+    if is_finished(job.scratch):
+        return read_result(job.scratch)
     scaling, scratch = _scaling(workers), job.scratch
     (scratch / "error.json").delete()
     finished = threading.Event()
@@ -54,7 +57,7 @@ def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> None
         def follow() -> None:
             while not finished.wait(2):
                 with suppress(InputError, StorageError):
-                    show((scratch / "progress.json").read_json())
+                    show((scratch / PROGRESS).read_json())
 
         threading.Thread(target=copy_context().run, args=[follow], daemon=True).start()
         restarts = ray.train.FailureConfig(max_failures=RESTARTS)
@@ -77,3 +80,4 @@ def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> None
         finally:
             finished.set()
         show(1)
+    return read_result(scratch)

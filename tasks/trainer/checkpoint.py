@@ -1,43 +1,60 @@
-"""The state of an unfinished training, as one file that is replaced atomically."""
+"""The state of an unfinished training run, as one file that is replaced atomically."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 import torch
+from pydantic import BaseModel
 from safetensors.torch import load, save
 from torch import Tensor
 
 from infra.storage import Location
+from tasks.trainer.curves import CurvePoint
+
+CHECKPOINT = "checkpoint.safetensors"
+State = dict[str, Tensor]
 
 
-@dataclass
-class Progress:
+class Progress(BaseModel):
     phase: int = 0
     step: int = 0
     seconds: float = 0.0
     best_step: int = 0
-    best_loss: float | None = None
-    curve: list[dict[str, float | str]] = field(default_factory=list)
+    curve: list[CurvePoint] = []
 
 
-def to_safetensors(tensors: dict[str, Tensor]) -> bytes:
+@dataclass(frozen=True)
+class Checkpoint:
+    """Its default is that of a run that has not begun."""
+
+    progress: Progress = field(default_factory=Progress)
+    model: State = field(default_factory=dict)
+    best: State = field(default_factory=dict)
+    """The model's state at `progress.best_step`."""
+    objective: State = field(default_factory=dict)
+    """The state of the present phase's objective, which may have layers of its own."""
+    optimiser: State = field(default_factory=dict)
+
+
+def to_safetensors(tensors: State) -> bytes:
+    """Return the content of a safetensors file. The tensors are cloned, since that format refuses shared memory."""
     return save({name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()})
 
 
-def write_checkpoint(location: Location, progress: Progress, **groups: dict[str, Tensor]) -> None:
-    tensors = {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
-    text = torch.frombuffer(bytearray(json.dumps(asdict(progress)).encode()), dtype=torch.uint8)
-    location.write(to_safetensors(tensors | {"progress": text}))
+def write_checkpoint(scratch: Location, checkpoint: Checkpoint) -> None:
+    states = {group: state for group, state in vars(checkpoint).items() if group != "progress"}
+    tensors = {f"{group}/{name}": tensor for group, state in states.items() for name, tensor in state.items()}
+    progress = torch.frombuffer(bytearray(checkpoint.progress.model_dump_json().encode()), dtype=torch.uint8)
+    (scratch / CHECKPOINT).write(to_safetensors(tensors | {"progress": progress}))
 
 
-def read_checkpoint(location: Location) -> tuple[Progress, dict[str, dict[str, Tensor]]]:
-    """A fresh start where there is none."""
-    if not location.identity():
-        return Progress(), {}
-    tensors = load(location.read())
-    progress = Progress(**json.loads(tensors.pop("progress").numpy().tobytes()))
-    groups: dict[str, dict[str, Tensor]] = {}
+def read_checkpoint(scratch: Location) -> Checkpoint:
+    """Return the checkpoint in a scratch folder, or a fresh start if it has none."""
+    if not (scratch / CHECKPOINT).exists():
+        return Checkpoint()
+    tensors = load((scratch / CHECKPOINT).read())
+    progress = Progress.model_validate_json(tensors.pop("progress").numpy().tobytes())
+    states: dict[str, State] = {}
     for key, tensor in tensors.items():
         group, _, name = key.partition("/")
-        groups.setdefault(group, {})[name] = tensor
-    return progress, groups
+        states.setdefault(group, {})[name] = tensor
+    return Checkpoint(progress, **states)

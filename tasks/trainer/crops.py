@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from infra.arrays import Arrays
 from infra.storage import Location
-from tasks.anatomy.prepared import OpenExam
 from tasks.trainer.stream import Share, Stream
 
 CENTRE_SLICES = 8
@@ -30,7 +30,7 @@ class Slab:
     spacing_mm: np.ndarray
 
 
-def _slice_at_quantile(exam: OpenExam, quantile: float) -> int:
+def _slice_at_quantile(exam: Arrays, quantile: float) -> int:
     """Find the slice below which about this share of the brain lies, from a few slices of the mask."""
     count = exam.array("mask").shape[0]
     stride = max(1, count // PROBED_SLICES)
@@ -41,25 +41,27 @@ def _slice_at_quantile(exam: OpenExam, quantile: float) -> int:
 
 def read_slab(exams: Sequence[Location], depth: int, number: int, piece: int) -> Slab:
     """Read one of the slabs of an exam, for crops of `depth` slices. They lie closest where the brain is widest."""
-    exam = OpenExam(exams[number])
+    exam = Arrays(exams[number])
     count = exam.array("mask").shape[0]
 
     def mask_around(middle: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         first = max(0, min(middle - CENTRE_SLICES // 2, count - CENTRE_SLICES))
         centres = min(CENTRE_SLICES, count)
-        levels = (first - depth // 2 + np.arange(centres + depth - 1)).clip(0, count - 1)
-        mask = exam.read("mask", slice(levels[0], levels[-1] + 1))[levels - levels[0]]
-        return levels, mask, np.flatnonzero(mask[depth // 2 : depth // 2 + centres])
+        slices = (first - depth // 2 + np.arange(centres + depth - 1)).clip(0, count - 1)
+        mask = exam.read("mask", slice(slices[0], slices[-1] + 1))[slices - slices[0]]
+        return slices, mask, np.flatnonzero(mask[depth // 2 : depth // 2 + centres])
 
-    levels, mask, brain = mask_around(_slice_at_quantile(exam, (piece + 0.5) / SLABS_PER_EXAM))
+    slices, mask, brain = mask_around(_slice_at_quantile(exam, (piece + 0.5) / SLABS_PER_EXAM))
     if not len(brain):  # The probed slices were too far apart to place so small a brain.
-        levels, mask, brain = mask_around(int(exam.read("mask").sum((1, 2)).argmax()))
+        slices, mask, brain = mask_around(int(exam.read("mask").sum((1, 2)).argmax()))
     images = torch.empty((3, *mask.shape), dtype=torch.float16)
-    for image, name in zip(images, ("t1", "t2"), strict=False):
-        stored = torch.from_numpy(exam.read(name, slice(levels[0], levels[-1] + 1))).div_(exam.level(name))
-        image[:] = stored.half()[levels - levels[0]]
+    brightness = exam.attributes["levels"]
+    for image, name, level in ((images[0], "t1", brightness["t1"]), (images[1], "t2", brightness["fast"])):
+        stored = torch.from_numpy(exam.read(name, slice(slices[0], slices[-1] + 1))).div_(level)
+        image[:] = stored.half()[slices - slices[0]]
     images[2] = torch.from_numpy(mask)
-    return Slab(images, np.column_stack(np.unravel_index(brain[::11], mask.shape)), exam.grid.spacing)
+    spacing_mm = np.linalg.norm(np.array(exam.attributes["affine"])[:3, :3], axis=0)
+    return Slab(images, np.column_stack(np.unravel_index(brain[::11], mask.shape)), spacing_mm)
 
 
 class ExamCrops:
@@ -69,7 +71,9 @@ class ExamCrops:
         self._depth = depth
         self._slabs = Stream(partial(read_slab, exams, depth), len(exams), share, CROPS_PER_SLAB, SLABS_PER_EXAM)
 
-    def around_brain_voxels(self, step: int, rng: np.random.Generator, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    def around_brain_voxels(
+        self, step: int, rng: np.random.Generator, size: tuple[int, int]
+    ) -> tuple[Tensor, np.ndarray]:
         """Cut crops that have a random voxel of the brain at their index size // 2, and zeros beyond the image.
 
         The result is the T1w, T2w and mask in half precision, of shape (batch, 3, depth, *size), and each crop's
@@ -80,9 +84,9 @@ class ExamCrops:
         for crop, slab in zip(crops, slabs, strict=True):
             first, *centre = slab.centres[rng.integers(len(slab.centres))].tolist()
             _paste(slab.images[:, first : first + self._depth], centre, crop)
-        return crops, torch.from_numpy(np.array([slab.spacing_mm for slab in slabs], np.float32))
+        return crops, np.array([slab.spacing_mm for slab in slabs], np.float32)
 
-    def whole_slices(self, step: int, rng: np.random.Generator) -> Tensor:
+    def whole_slices(self, step: int, rng: np.random.Generator) -> tuple[Tensor]:
         """Give whole slices that cut the brain, as T1w, T2w and mask of shape (batch, 3, depth, readout, phase).
 
         Smaller slices are padded with zeros around their centre, to the largest size in the batch.
@@ -93,7 +97,7 @@ class ExamCrops:
         for window, slab in zip(windows, slabs, strict=True):
             first = rng.choice(np.unique(slab.centres[:, 0]))
             _paste(slab.images[:, first : first + self._depth], [n // 2 for n in slab.images.shape[-2:]], window)
-        return windows
+        return (windows,)
 
 
 def _paste(images: Tensor, centre: Sequence[int], crop: Tensor) -> None:

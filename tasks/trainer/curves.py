@@ -3,23 +3,36 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from tensorboardX import SummaryWriter
+from pydantic import BaseModel
 
-from infra.storage import Location
+from infra.storage import locate
 from infra.tables import write_table
 
-TABLE, EVENTS = "training.tsv", "tensorboard"
-LOSSES = ("loss", "validation_loss")
+TABLE = "training.tsv"
+EVENTS = "tensorboard/events.out.tfevents.quickmri"
 
 
-def write_curves(out: Location, points: Sequence[dict[str, Any]]) -> None:
-    """Each call writes the whole curves again: a bucket cannot be appended to."""
-    write_table(out / TABLE, ["phase", "step", "seconds", *LOSSES], points)
+class CurvePoint(BaseModel):
+    phase: str
+    step: int
+    seconds: float
+    loss: float
+    """The mean training loss since the point before."""
+    validation_loss: float | None = None
+
+
+def curve_files(history: Sequence[CurvePoint]) -> dict[str, bytes]:
+    """Return the whole curves as files, by their relative paths. A bucket cannot be appended to."""
+    from tensorboardX import SummaryWriter
+
     with tempfile.TemporaryDirectory() as folder:
         with SummaryWriter(folder) as writer:
-            for point in points:
-                for name in point.keys() & LOSSES:
-                    writer.add_scalar(f"{point['phase']}/{name}", point[name], point["step"], point["seconds"] + 1)
-        (out / f"{EVENTS}/events.out.tfevents.quickmri").write(next(Path(folder).iterdir()).read_bytes())
+            for point in history:
+                for name, loss in point.model_dump(include={"loss", "validation_loss"}, exclude_none=True).items():
+                    # A wall time of zero would be replaced by the present time.
+                    writer.add_scalar(f"{point.phase}/{name}", loss, point.step, walltime=point.seconds + 1)
+        events = next(Path(folder).iterdir()).read_bytes()
+        table = locate(folder) / TABLE
+        write_table(table, list(CurvePoint.model_fields), [point.model_dump(exclude_none=True) for point in history])
+        return {TABLE: table.read(), EVENTS: events}

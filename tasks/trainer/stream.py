@@ -16,6 +16,7 @@ LANES = 4
 therefore divide the parts among themselves, and give the same batches as none."""
 PARTS_PER_LANE = 8
 VALIDATION_BATCHES = 8
+MOST_VALIDATION_BATCHES = 128
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,14 @@ class Share:
     steps: int | None = None
     """The length of the run, unless its budget is a time."""
 
-    def for_validation(self) -> "Share":
-        """Give the share whose few batches are spread as widely as they can be, and are the same in every run."""
-        return replace(self, seed=0, rank=0, workers=1, steps=VALIDATION_BATCHES)
+    def validation_steps(self, items: int) -> int:
+        """Return how many batches it takes to reach each of this many held-out items, within a limit."""
+        steps = LANES * math.ceil(items / (LANES * self.batch))
+        return min(max(steps, VALIDATION_BATCHES), MOST_VALIDATION_BATCHES)
+
+    def for_validation(self, items: int) -> "Share":
+        """Return the share that spreads its batches over all held-out items, and is the same in every run."""
+        return replace(self, seed=0, rank=0, workers=1, steps=self.validation_steps(items))
 
 
 @lru_cache(8)

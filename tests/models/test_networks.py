@@ -18,7 +18,8 @@ from models.recon.augmentation import with_decoys
 from models.recon.network import DETAIL_GAIN, ReconLoss, ReconSpec, Reconstructor, low_pass
 from models.recon.sampling import central_band, under_sampled
 from models.recon.volumes import reconstruct
-from models.training.trainer import _orthogonalised, rate_factor
+from models.training.muon import orthogonalised
+from models.training.trainer import rate_factor
 from tasks.protocols.loading import load_protocol
 
 
@@ -173,7 +174,7 @@ def test_the_echo_fit_recovers_a_uniform_disc(name, expected):
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
     matrix = torch.randn(24, 60, generator=torch.Generator().manual_seed(0)) * torch.logspace(-1, 0, 24)[:, None]
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    core = left.T @ _orthogonalised(matrix) @ right.T
+    core = left.T @ orthogonalised(matrix) @ right.T
     assert torch.allclose(core, torch.eye(24), atol=0.35)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from infra.arrays import write_group
+from infra.arrays import group_files
 from infra.storage import locate
 from tasks.trainer.crops import CROPS_PER_SLAB, ExamCrops
 from tasks.trainer.stream import LANES, PARTS_PER_LANE, Share, Stream
@@ -64,8 +64,10 @@ def write_exam(path, mask):
     """Each voxel of the T1w holds its slice, and each of the T2w its place within the slice."""
     level, row, column = np.indices(mask.shape, np.float32)
     arrays = {"t1": 2 * (level + 1), "t2": 4 * (row * mask.shape[2] + column + 1), "mask": mask}
-    write_group(locate(path), arrays, {"affine": np.diag([3, 1, 2, 1]).tolist(), "levels": {"t1": 2, "fast": 4}})
-    return locate(path)
+    attributes = {"affine": np.diag([3, 1, 2, 1]).tolist(), "levels": {"t1": 2, "fast": 4}}
+    for name, content in group_files("exam.zarr", arrays, attributes).items():
+        locate(path / name).write(content)
+    return locate(path / "exam.zarr")
 
 
 def test_crops_are_centred_on_the_brain_and_cover_its_slices(tmp_path):
@@ -88,6 +90,6 @@ def test_whole_slices_of_different_sizes_share_a_batch_however_small_the_brain(t
     masks = [np.zeros(shape, bool) for shape in ((64, 6, 10), (2, 8, 8))]
     masks[0][9, 3, 5] = masks[1][1, 4, 4] = True
     exams = [write_exam(tmp_path / str(number), mask) for number, mask in enumerate(masks)]
-    windows = ExamCrops(exams, 3, Share(0, 8)).whole_slices(0, np.random.default_rng(0))
+    (windows,) = ExamCrops(exams, 3, Share(0, 8)).whole_slices(0, np.random.default_rng(0))
     assert windows.shape == (8, 3, 3, 8, 10) and torch.equal(windows[:, 2, 1, 4, 5], torch.ones(8).half())
     assert set(windows[:, 0, 1, 4, 5].tolist()) == {10, 2}

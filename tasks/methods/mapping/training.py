@@ -1,10 +1,11 @@
 """Training batches for the mapping, from a simulated set."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.mapping.network import COVERAGE, Mapper, MappingLoss, cropped, to_logs
 from models.mapping.pretraining import MaskedPretraining, patch_mask
@@ -13,11 +14,10 @@ from models.metrics import TISSUE_LIMIT
 from tasks.methods.mapping.scoring import samples_sheet, score_maps
 from tasks.methods.mapping.settings import MappingSettings
 from tasks.simulated_set import SHARD, Dataset
-from tasks.trainer.phase import Phase
-from tasks.trainer.pool import Pool
+from tasks.trainer.phase import Assessment, Batch, Phase
+from tasks.trainer.stream import Share, Stream
 
 CROP = 80
-SHARDS_IN_MEMORY = 80
 FLUID_WEIGHT, SCALP_WEIGHT = 0.4, 0.1
 """Beside brain tissue."""
 FRESH_NOISE = 0.04
@@ -31,20 +31,27 @@ def _half_turned(images: Tensor) -> Tensor:
     return images.flip(-2, -1).roll((1, 1), (-2, -1))
 
 
+def _read_shard(
+    data: Dataset, shards: list[np.ndarray], maps: tuple[str, ...], number: int, piece: int
+) -> dict[str, np.ndarray]:
+    return {name: data.read(name, shards[number]) for name in ("kspace", "brain", *maps)}
+
+
+def _with_fresh_noise(batch: Batch, rng: np.random.Generator, generator: torch.Generator) -> Batch:
+    kspace, *rest = batch
+    power = torch.view_as_real(kspace).square().mean((1, 2, 3, 4)).view(-1, 1, 1, 1)
+    sizes = FRESH_NOISE * (2 * power).sqrt() * torch.rand(power.shape, generator=generator, device=kspace.device) ** 2
+    noise = torch.randn(kspace.shape, generator=generator, dtype=kspace.dtype, device=kspace.device)
+    return [kspace + sizes * noise, *rest]
+
+
 class MappingBatches:
-    def __init__(self, task: "MappingTask", maps: tuple[str, ...], held_out: bool, rank: int) -> None:
-        self._data, self._maps, self._size = task.data, maps, task.settings.batch
-        self._indices = task.data.indices(held_out)[: CALIBRATION_SAMPLES if held_out else None]
-        self._shards = np.unique(self._indices // SHARD)
-        self._pool = Pool(self._load, len(self._shards), SHARDS_IN_MEMORY, 10, [task.settings.seed, rank])
+    def __init__(self, data: Dataset, indices: np.ndarray, maps: tuple[str, ...], share: Share) -> None:
+        shards = np.split(indices, np.flatnonzero(np.diff(indices // SHARD)) + 1)
+        self._shards = Stream(partial(_read_shard, data, shards, maps), len(shards), share, 4 * SHARD)
 
-    def _load(self, number: int) -> dict[str, np.ndarray]:
-        indices = self._indices[self._indices // SHARD == self._shards[number]]
-        return {name: self._data.read(name, indices) for name in ("kspace", "brain", *self._maps)}
-
-    def _draw(self, step: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def _draw(self, shard: dict[str, np.ndarray], rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """A scan, and its log times with their weight."""
-        shard = self._pool.draw(step, rng)
         pick = rng.integers(len(shard["brain"]))
         kspace, brain, *maps = (torch.from_numpy(values[pick]) for values in shard.values())
         times = torch.stack(maps).float()
@@ -52,26 +59,19 @@ class MappingBatches:
         labels = torch.cat([to_logs(times), weight])
         return (kspace.conj().resolve_conj(), _half_turned(labels)) if rng.random() < 0.5 else (kspace, labels)
 
-    def _windows(self, step: int, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def scans(self, step: int, rng: np.random.Generator) -> tuple[Tensor, np.ndarray, Tensor, Tensor]:
         """Whole scans, and their labels around a random voxel of tissue."""
-        kspace, labels = map(torch.stack, zip(*(self._draw(step, rng) for _ in range(self._size)), strict=True))
+        kspace, labels = map(torch.stack, zip(*(self._draw(shard, rng) for shard in self._shards.parts(step)), strict=True))
         matrix, weights = np.array(labels.shape[-2:]), labels[:, -1].numpy()
         shape = np.minimum(matrix, CROP)
         centres = np.array([np.divmod(rng.choice(np.flatnonzero(w == w.max())), matrix[1]) for w in weights])
-        corners = torch.from_numpy(np.clip(centres - shape // 2, 0, matrix - shape))
+        corners = np.clip(centres - shape // 2, 0, matrix - shape)
         labels = cropped(labels, corners, shape.tolist())
         return kspace, corners, labels[:, :-1], labels[:, -1:]
 
     def masked_maps(self, step: int, rng: np.random.Generator) -> list[Tensor]:
-        *_, logs, weight = self._windows(step, rng)
+        *_, logs, weight = self.scans(step, rng)
         return [logs, weight, patch_mask(logs.shape, torch.Generator().manual_seed(int(rng.integers(2**62))))]
-
-    def scans(self, step: int, rng: np.random.Generator) -> list[Tensor]:
-        kspace, *rest = self._windows(step, rng)
-        parts = torch.view_as_real(kspace).flatten(1)
-        sizes = FRESH_NOISE * parts.square().mean(1).sqrt() * torch.from_numpy(rng.random(len(parts), np.float32) ** 2)
-        parts += sizes[:, None] * torch.from_numpy(rng.standard_normal(parts.shape, np.float32))
-        return [kspace, *rest]
 
 
 @dataclass(frozen=True)
@@ -82,19 +82,24 @@ class MappingTask:
     def examples(self) -> int:
         return len(self.data.indices(held_out=False))
 
-    def phases(self, model: nn.Module, rank: int) -> list[Phase]:
-        assert isinstance(model, Mapper)
-        training = MappingBatches(self, model.maps, False, rank)
-        validation = MappingBatches(self, model.maps, True, rank).scans if len(self.data.indices(True)) else None
-        mapping = Phase("mapping", 1.0, MappingLoss(model), training.scans, validation)
+    def phases(self, model: Mapper, share: Share) -> list[Phase]:
+        training = MappingBatches(self.data, self.data.indices(held_out=False), model.maps, share)
+        held_out = self.data.indices(held_out=True)[:CALIBRATION_SAMPLES]
+        validation = MappingBatches(self.data, held_out, model.maps, share.for_validation(CALIBRATION_SAMPLES // SHARD))
+        mapping = Phase(
+            name="mapping",
+            until=1.0,
+            objective=MappingLoss(model),
+            batches=training.scans,
+            augment=_with_fresh_noise,
+            validation=validation.scans if len(held_out) else None,
+        )
         if not self.settings.pretrain or self.settings.start_from:
             return [mapping]
-        share = self.settings.pretrain_share
-        return [Phase("pre-training", share, MaskedPretraining(model), training.masked_maps), mapping]
+        return [Phase("pre-training", self.settings.pretrain_share, MaskedPretraining(model), training.masked_maps), mapping]
 
-    def calibrate(self, model: nn.Module) -> None:
+    def calibrate(self, model: Mapper) -> None:
         """What training scans look like, and how wide an interval has to be to hold the truth as often as it says."""
-        assert isinstance(model, Mapper)
         seen, unseen = (self.data.indices(held_out) for held_out in (False, True))
         parts = np.array_split(seen[:FAMILIAR_SAMPLES], -(-len(seen[:FAMILIAR_SAMPLES]) // SHARD))
         scans = (torch.from_numpy(self.data.read("kspace", part)).to(model.backbone.device) for part in parts)
@@ -108,13 +113,13 @@ class MappingTask:
                 needed = np.abs(estimate - truth)[tissue] / widths[:, number][tissue]
                 model.spread_scale[number] *= float(np.quantile(needed, COVERAGE))
 
-    def scores(self, model: nn.Module) -> dict[str, float]:
-        assert isinstance(model, Mapper)
-        held_out = self.data.indices(held_out=True)[:CALIBRATION_SAMPLES]
-        rows = score_maps(model, self.data, held_out) if len(held_out) else []
+    def assess(self, model: Mapper) -> Assessment:
+        held_out, seen = (self.data.indices(side)[:CALIBRATION_SAMPLES] for side in (True, False))
+        rows = score_maps(model, self.data, held_out if len(held_out) else seen[:SHARD])
         names = ("voxel_error", "region_error", "bias")
-        return {f"{row['map']}_{row['method']}_{name}": row[name] for row in rows for name in names}
-
-    def picture(self, model: nn.Module) -> bytes:
-        assert isinstance(model, Mapper)
-        return samples_sheet(model, self.data, np.concatenate([self.data.indices(side) for side in (True, False)]))
+        scores = {f"{row['map']}_{row['method']}_{name}": row[name] for row in rows for name in names}
+        is_better = all(
+            scores[f"{name}_network_region_error"] < scores[f"{name}_echo-fit_region_error"] for name in model.maps
+        )
+        picture = samples_sheet(model, self.data, np.concatenate([held_out, seen]))
+        return Assessment("a plain fit to the echoes", is_better, scores if len(held_out) else {}, picture)
