@@ -122,16 +122,18 @@ class _Training:
             distributed.broadcast(clock, 0)
             self.progress.seconds = float(clock)
 
-    def _mean_loss(self) -> float:
-        """Return the mean training loss since the last point of the curve. This waits for the device."""
-        loss = float(torch.stack(self.unreported_losses).mean())
-        if not math.isfinite(loss):
-            evidence = f"its loss was no longer a finite number by step {self.progress.step}"
+    def _require_finite_weights(self) -> None:
+        """A loss or a gradient that is not finite spoils the weights for good, so it need not be seen at once."""
+        if not nn.utils.get_total_norm(self.model.parameters()).isfinite():
+            evidence = f"its weights were no longer finite numbers at step {self.progress.step}"
             refuse_divergence(evidence, self.settings.learning_rate)
-        return loss
 
     def _validate(self, phase: Phase) -> float:
         loss = validation_loss(phase, self.device)
+        if not math.isfinite(loss):
+            refuse_divergence(
+                f"its loss was not a finite number at step {self.progress.step}", self.settings.learning_rate
+            )
         if phase is self.phases[-1]:
             self.best.consider(self.model, self.progress.step, loss)
         return loss
@@ -144,8 +146,9 @@ class _Training:
 
         if not passed_mark(CURVE_POINTS):
             return
-        progress = self.progress
-        point = CurvePoint(phase=phase.name, step=progress.step, seconds=progress.seconds, loss=self._mean_loss())
+        self._require_finite_weights()
+        progress, loss = self.progress, float(torch.stack(self.unreported_losses).mean())
+        point = CurvePoint(phase=phase.name, step=progress.step, seconds=progress.seconds, loss=loss)
         if phase.validation and passed_mark(VALIDATIONS):
             point.validation_loss = self._validate(phase)
         progress.curve.append(point)
@@ -153,8 +156,7 @@ class _Training:
         (self.job.scratch / PROGRESS).write_json(min(1.0, self.budget_spent))
 
     def _save(self, phase: Phase, trainer: Trainer) -> None:
-        if self.unreported_losses:
-            self._mean_loss()  # Diverged weights must not replace the last sound checkpoint.
+        self._require_finite_weights()
         self.progress.best_step = self.best.step
         states = self.model.state_dict(), self.best.state, phase.objective.state_dict(), trainer.state()
         write_checkpoint(self.job.scratch, Checkpoint(self.progress, *states))
@@ -166,7 +168,7 @@ class _Training:
         phase, start, last = self.phases[number], self.starting_losses[number], self.progress.curve[-1:]
         is_validated = last and (last[0].phase, last[0].step) == (phase.name, self.progress.step)
         loss = (last[0].validation_loss if is_validated else None) or self._validate(phase)
-        if not loss <= DIVERGED_LOSS_RATIO * start:
+        if loss > DIVERGED_LOSS_RATIO * start:
             refuse_divergence(f"its loss rose from {start:.3g} to {loss:.3g}", self.settings.learning_rate)
 
     def _run_phase(self, number: int) -> None:

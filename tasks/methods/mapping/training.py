@@ -61,7 +61,9 @@ class MappingBatches:
 
     def scans(self, step: int, rng: np.random.Generator) -> tuple[Tensor, np.ndarray, Tensor, Tensor]:
         """Whole scans, and their labels around a random voxel of tissue."""
-        kspace, labels = map(torch.stack, zip(*(self._draw(shard, rng) for shard in self._shards.parts(step)), strict=True))
+        kspace, labels = map(
+            torch.stack, zip(*(self._draw(shard, rng) for shard in self._shards.parts(step)), strict=True)
+        )
         matrix, weights = np.array(labels.shape[-2:]), labels[:, -1].numpy()
         shape = np.minimum(matrix, CROP)
         centres = np.array([np.divmod(rng.choice(np.flatnonzero(w == w.max())), matrix[1]) for w in weights])
@@ -96,7 +98,10 @@ class MappingTask:
         )
         if not self.settings.pretrain or self.settings.start_from:
             return [mapping]
-        return [Phase("pre-training", self.settings.pretrain_share, MaskedPretraining(model), training.masked_maps), mapping]
+        return [
+            Phase("pre-training", self.settings.pretrain_share, MaskedPretraining(model), training.masked_maps),
+            mapping,
+        ]
 
     def calibrate(self, model: Mapper) -> None:
         """What training scans look like, and how wide an interval has to be to hold the truth as often as it says."""
