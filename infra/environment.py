@@ -1,6 +1,7 @@
-"""Process settings: no telemetry, local services on loopback, and a private folder to start them from."""
+"""Settings of a process: its environment, its working folder, its signals, its threads and its memory."""
 
 import ctypes
+import importlib
 import os
 import platform
 import signal
@@ -28,13 +29,14 @@ _AWS_FILES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE",
 
 
 def set_defaults() -> None:
-    """Call before importing Ray or Prefect. What the user has set stays."""
+    """Turn telemetry off, unless the user has chosen otherwise. Call this before importing Ray or Prefect."""
     for name, value in (_NO_TELEMETRY | _TUNING).items():
         os.environ.setdefault(name, value)
 
 
 @contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for as long as the context lasts."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -49,7 +51,7 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """Work from an empty folder: Ray and Prefect import from the current one, where `models.py` may lie."""
+    """Work from an empty folder, since Ray and Prefect would import a user's `models.py` from the current one."""
     files = {name: os.path.abspath(os.path.expanduser(os.environ[name])) for name in _AWS_FILES if os.getenv(name)}
     before = os.getcwd()
     with tempfile.TemporaryDirectory(prefix="qmri", ignore_cleanup_errors=True) as folder, variables(files):
@@ -63,7 +65,7 @@ def private_folder() -> Iterator[Path]:
 
 @contextmanager
 def own_signals() -> Iterator[None]:
-    """Put our signal handlers back afterwards: those that Ray installs skip our clean-up."""
+    """Restore the signal handlers afterwards, since those that Ray installs would skip quickmri's clean-up."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -74,7 +76,7 @@ def own_signals() -> Iterator[None]:
 
 
 def cores() -> int:
-    """The cores that this process may use, within its container's quota."""
+    """Return the number of cores that this process may use, within its container's quota."""
     from dask.system import cpu_count
 
     return int(cpu_count())
@@ -85,14 +87,18 @@ def limit_threads(count: int) -> None:
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(count)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(count)
-    if sitk := sys.modules.get("SimpleITK"):
-        sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(count)
+    # A module is listed as soon as a thread begins to import it. Importing it here waits until it is whole.
+    if "torch" in sys.modules:
+        importlib.import_module("torch").set_num_threads(count)
+    if "SimpleITK" in sys.modules:
+        importlib.import_module("SimpleITK").ProcessObject.SetGlobalDefaultNumberOfThreads(count)
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, and faulting them in again can cost more than the sums done on them."""
+    """Have glibc keep freed memory for reuse.
+
+    By default it returns large blocks at once, and faulting them in again can cost more than the work done on them.
+    """
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 2**27), (_M_TRIM_THRESHOLD, 2**29)):
             ctypes.CDLL(None).mallopt(option, value)

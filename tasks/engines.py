@@ -6,7 +6,8 @@ from typing import Literal
 
 from infra.environment import cores
 from infra.executors import Executor, inline
-from infra.ray_cluster import cluster_size, on_ray_cluster, ray_session, require_resources, require_visible
+from infra.ray_cluster import on_ray_cluster, ray_session, require_visible
+from infra.ray_resources import free_resources, require_resources
 from infra.storage import DiskLocation, Location
 from tasks.settings import RunOptions
 
@@ -48,12 +49,13 @@ class Engines(ExitStack):
             self.start_ray()
             from infra.executors.on_ray import RayExecutor
 
-            return RayExecutor(options.workers, timeout, engine != "ray", overlap=engine == "ray-gpu" and not retrying)
+            work = {"ray": "cpu", "ray-gpu": "inference", "ray-train": "training"}[engine]
+            return RayExecutor(options.workers, timeout, work, overlap=engine == "ray-gpu" and not retrying)
         from infra.executors.on_dask import DaskExecutor, DaskOnRayExecutor, dask_client
 
         if on_ray_cluster() and not options.dask_scheduler:
             self.start_ray()
-            return DaskOnRayExecutor(options.workers or max(1, int(cluster_size()[0])), timeout)
+            return DaskOnRayExecutor(options.workers or max(1, int(free_resources().cpus)), timeout)
         workers = min(items, options.workers or cores())
         if self._dask is None or workers > self._dask_workers:
             self._dask_services.close()

@@ -1,83 +1,130 @@
-"""Running the loop on Ray Train."""
+"""Running the training loop on the workers of Ray Train."""
 
+import pickle
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from typing import Any
 
 import ray.train
 import ray.train.torch
+import torch
+from ray import cloudpickle
+from ray.exceptions import RayError
 
 from infra.environment import own_signals, variables
-from infra.errors import InputError, StorageError, reason
+from infra.errors import InputError, StorageError
+from infra.executors import Failure, failure_from
+from infra.executors.ray_errors import failure_from_ray
 from infra.logs import LOG
-from infra.ray_cluster import cluster_size, node_cpus, on_ray_cluster, rounded_share
-from tasks.train.rendezvous import ThroughFile
-from tasks.trainer.loop import PROGRESS, Job, run_worker
+from infra.ray_cluster import on_ray_cluster
+from infra.ray_resources import MOST_CORES_PER_TRAINING_GPU, Allocation, Resources, Say, require_cuda, usable_resources
+from infra.storage import Location
+from tasks.train.rendezvous import WorkersJoinThemselves, join_through_file
+from tasks.trainer.loop import Job, run_worker
 from tasks.trainer.result import TrainingResult, is_finished, read_result
+from tasks.trainer.scratch import PROGRESS
 
-RESTARTS = 2
-_PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
-
-
-def _worker(config: dict[str, Any]) -> None:
-    job = config["job"]
-    try:
-        run_worker(job, ray.train.torch.get_device(), config["threads"])
-    except Exception as error:
-        # Ray wraps a worker's error in pages of traceback, so the cause travels through the work area.
-        (job.scratch / "error.json").write_json(reason(error))
-        raise
+ATTEMPTS = 3
+_PROMPT_HEALTH_CHECKS = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 
 
-def _scaling(workers: int | None) -> ray.train.ScalingConfig:
-    cpus, gpus = cluster_size()
-    count = workers or gpus or max(1, int(cpus))
-    if 0 < gpus < count:
-        raise InputError(f"{count} training workers need a GPU each, and there are {gpus}")
-    share = rounded_share(min(cpus, node_cpus()) / count if gpus else min(cpus / count, node_cpus()))
-    return ray.train.ScalingConfig(num_workers=count, use_gpu=bool(gpus), resources_per_worker={"CPU": share})
+def allocate_trainers(resources: Resources, workers: int | None) -> Allocation:
+    """Give each worker a GPU and cores for its loaders, or without GPUs an equal share of the CPUs."""
+    if not resources.total_gpus:
+        return resources.on_cpus(workers)
+    count = workers or max(1, resources.gpus)
+    if count > resources.total_gpus:
+        raise InputError(f"{count} training workers need a GPU each, and there are {resources.total_gpus}")
+    return Allocation(count, resources.on_gpus(min(count, max(1, resources.gpus)), MOST_CORES_PER_TRAINING_GPU).cpus, 1)
 
 
-def launch(job: Job, workers: int | None, show: Callable[[float], None]) -> TrainingResult:
-    if is_finished(job.scratch):
-        return read_result(job.scratch)
-    scaling, scratch = _scaling(workers), job.scratch
-    (scratch / "error.json").delete()
-    finished = threading.Event()
-    with (
-        own_signals(),
-        tempfile.TemporaryDirectory() as state,
-        variables(_PROMPT),
-    ):
+def _work(config: dict[str, Any]) -> None:
+    """Run one worker. The job arrives pickled, so that a module that is missing here is reported as such."""
+    allocation: Allocation = config["allocation"]
+    if allocation.gpus:
+        require_cuda()
+    device = ray.train.torch.get_device() if allocation.gpus else torch.device("cpu")
+    if config["meeting_folder"]:
+        join_through_file(config["meeting_folder"], device)
+    run_worker(pickle.loads(config["job"]), device, allocation.cores)
 
-        def follow() -> None:
-            while not finished.wait(2):
-                with suppress(InputError, StorageError):
-                    show((scratch / PROGRESS).read_json())
 
-        threading.Thread(target=copy_context().run, args=[follow], daemon=True).start()
-        restarts = ray.train.FailureConfig(max_failures=RESTARTS)
+def _cause(error: BaseException) -> Failure:
+    """Find the first cause in an error of Ray Train. When one worker fails, the others lose their connection."""
+    if isinstance(error, ray.train.WorkerGroupError) and error.worker_failures:
+        causes = [_cause(each) for each in error.worker_failures.values()]
+        return min(causes, key=lambda cause: (cause.retry, "connection" in cause.reason.lower()))
+    for wrapped in ("controller_failure", "health_check_failure"):
+        if inner := getattr(error, wrapped, None):
+            return _cause(inner)
+    return failure_from_ray(error) if isinstance(error, RayError) else failure_from(error)
+
+
+def _attempt(job: Job, allocation: Allocation) -> Failure | None:
+    """Run the workers once, from the checkpoint if there is one."""
+    with own_signals(), tempfile.TemporaryDirectory() as folder, variables(_PROMPT_HEALTH_CHECKS):
+        meeting_folder = None if on_ray_cluster() else folder
+        config = {"job": cloudpickle.dumps(job), "allocation": allocation, "meeting_folder": meeting_folder}
+        scaling = ray.train.ScalingConfig(
+            num_workers=allocation.workers, use_gpu=bool(allocation.gpus), resources_per_worker={"CPU": allocation.cpus}
+        )
         trainer = ray.train.torch.TorchTrainer(
-            _worker,
-            train_loop_config={"job": job, "threads": max(1, int(scaling.resources_per_worker["CPU"]))},
-            torch_config=None if on_ray_cluster() else ThroughFile("nccl" if scaling.use_gpu else "gloo", folder=state),
+            _work,
+            train_loop_config=config,
+            torch_config=WorkersJoinThemselves() if meeting_folder else None,
             scaling_config=scaling,
-            run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=state, failure_config=restarts),
+            run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=folder),
         )
         try:
             trainer.fit()
         except SystemExit:  # Ray Train answers Ctrl-C by exiting with success.
             raise KeyboardInterrupt from None
-        except ray.train.TrainingFailedError as failure:
-            LOG.warning("%s", failure)
-            error = scratch / "error.json"
-            cause = error.read_json() if error.identity() else "its workers kept dying, perhaps out of memory"
-            raise InputError(f"training failed: {cause}") from None
-        finally:
-            finished.set()
-        show(1)
-    return read_result(scratch)
+        except (ray.train.TrainingFailedError, RayError) as error:
+            LOG.warning("%s", error)
+            return _cause(error)
+    return None
+
+
+@contextmanager
+def _following(progress: Location, show: Callable[[float], None]) -> Iterator[None]:
+    """Show the share of the budget that the workers have spent, for as long as the context lasts."""
+    finished = threading.Event()
+
+    def follow() -> None:
+        while not finished.wait(2):
+            with suppress(InputError, StorageError):
+                show(progress.read_json())
+
+    threading.Thread(target=copy_context().run, args=[follow], daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+def _train(job: Job, workers: int | None, say: Say) -> None:
+    resources = usable_resources(say)
+    allocation = allocate_trainers(resources, workers)
+    if allocation.gpus * allocation.workers > resources.gpus or allocation.cpus * allocation.workers > resources.cpus:
+        say(f"waiting for other jobs to leave room on the Ray cluster for {allocation.workers} training workers")
+    for attempt in range(1, ATTEMPTS + 1):
+        if not (failure := _attempt(job, allocation)):
+            return
+        if not failure.retry:
+            raise InputError(failure.reason)
+        if attempt == ATTEMPTS:
+            raise InputError(f"training failed {ATTEMPTS} times: {failure.reason}")
+        say(f"training resumes from its checkpoint, after a failure: {failure.reason}")
+
+
+def launch(job: Job, workers: int | None, show: Callable[[float], None], say: Say = LOG.warning) -> TrainingResult:
+    """Train on the Ray cluster, unless the job has finished before. `show` is given the share of the budget spent."""
+    if not is_finished(job.scratch):
+        with _following(job.scratch / PROGRESS, show):
+            _train(job, workers, say)
+    show(1)
+    return read_result(job.scratch)

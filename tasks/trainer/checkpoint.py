@@ -9,8 +9,8 @@ from torch import Tensor
 
 from infra.storage import Location
 from tasks.trainer.curves import CurvePoint
+from tasks.trainer.scratch import CHECKPOINT
 
-CHECKPOINT = "checkpoint.safetensors"
 State = dict[str, Tensor]
 
 

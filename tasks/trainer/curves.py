@@ -8,9 +8,7 @@ from pydantic import BaseModel
 
 from infra.storage import locate
 from infra.tables import write_table
-
-TABLE = "training.tsv"
-EVENTS = "tensorboard/events.out.tfevents.quickmri"
+from tasks.trainer.scratch import EVENTS, TABLE
 
 
 class CurvePoint(BaseModel):

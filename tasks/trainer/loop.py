@@ -19,6 +19,7 @@ from tasks.trainer.curves import CurvePoint, curve_files
 from tasks.trainer.feeding import loader_count, training_batches
 from tasks.trainer.phase import Phase, Task
 from tasks.trainer.result import TrainingResult, TrainingSummary, is_finished, read_result, write_result
+from tasks.trainer.scratch import PROGRESS
 from tasks.trainer.selection import (
     DIVERGED_LOSS_RATIO,
     BestWeights,
@@ -30,8 +31,6 @@ from tasks.trainer.selection import (
 from tasks.trainer.settings import DEFAULT_MINUTES
 from tasks.trainer.stream import Share
 
-PROGRESS = "progress.json"
-"""The file in the scratch folder that holds the share of the budget that is spent."""
 CHECKPOINT_SECONDS = 30
 CURVE_POINTS = 100
 VALIDATIONS = 10

@@ -6,10 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from infra.storage import Location
 from tasks.trainer.curves import CurvePoint, curve_files
-
-PICTURE = "samples.jpg"
-_WEIGHTS = "weights.safetensors"
-_RECORD = "result.json"
+from tasks.trainer.scratch import PICTURE, RESULT, WEIGHTS
 
 
 class TrainingSummary(BaseModel):
@@ -46,20 +43,20 @@ class TrainingResult:
 
 def write_result(scratch: Location, result: TrainingResult) -> None:
     """Write the result, with the record that says that it is complete last."""
-    for path, content in {_WEIGHTS: result.weights, **result.files()}.items():
+    for path, content in {WEIGHTS: result.weights, **result.files()}.items():
         (scratch / path).write(content)
     history = [point.model_dump() for point in result.history]
-    (scratch / _RECORD).write_json({"summary": result.summary.model_dump(), "history": history})
+    (scratch / RESULT).write_json({"summary": result.summary.model_dump(), "history": history})
 
 
 def is_finished(scratch: Location) -> bool:
-    return all((scratch / path).exists() for path in (_RECORD, _WEIGHTS, PICTURE))
+    return all((scratch / path).exists() for path in (RESULT, WEIGHTS, PICTURE))
 
 
 def read_result(scratch: Location) -> TrainingResult:
-    record = (scratch / _RECORD).read_json()
+    record = (scratch / RESULT).read_json()
     return TrainingResult(
-        weights=(scratch / _WEIGHTS).read(),
+        weights=(scratch / WEIGHTS).read(),
         summary=TrainingSummary.model_validate(record["summary"]),
         history=[CurvePoint.model_validate(point) for point in record["history"]],
         picture=(scratch / PICTURE).read(),

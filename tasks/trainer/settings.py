@@ -24,7 +24,8 @@ class TrainSettings(Settings):
     start_from: BundleSource | None = None
     """Fine-tune this bundle. It decides the network."""
     seed: NonNegativeInt = 0
-    """With --steps and the same workers, it makes training repeatable."""
+    """Decides the starting weights and the batches. With --steps and the same workers, runs on one kind of CPU repeat.
+    Runs on GPUs do not, since some CUDA kernels add in no fixed order."""
     batch: Annotated[int, Field(ge=1, le=4096)] = 8
     """Examples per worker and step."""
     optimiser: Literal["muon", "adam"] = "muon"

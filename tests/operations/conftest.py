@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from infra.environment import variables
-from infra.ray_cluster import _private_home
+from infra.ray_cluster import private_home
 from infra.storage import Location, locate
 from tasks.demo.cohort import moled_exam
 from tasks.protocols.loading import load_protocol
@@ -125,7 +125,7 @@ def study(tmp_path, undisturbed):
 @pytest.fixture
 def ray_nodes():
     """Starts a cluster of two nodes on loopback, with the resources given to each."""
-    with _private_home(), variables({"PATH": f"{BIN}:{os.environ['PATH']}"}):
+    with private_home(), variables({"PATH": f"{BIN}:{os.environ['PATH']}"}):
         from ray.cluster_utils import Cluster
 
         clusters = []

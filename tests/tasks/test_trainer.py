@@ -9,11 +9,11 @@ from infra.errors import InputError
 from infra.storage import locate
 from models.training.trainer import Trainer
 from tasks.trainer import feeding, loop
-from tasks.trainer.checkpoint import CHECKPOINT, read_checkpoint, to_safetensors
-from tasks.trainer.curves import EVENTS, TABLE
+from tasks.trainer.checkpoint import read_checkpoint, to_safetensors
 from tasks.trainer.feeding import loader_count, training_batches
 from tasks.trainer.phase import Phase
 from tasks.trainer.result import is_finished
+from tasks.trainer.scratch import CHECKPOINT, EVENTS, SCRATCH_FILES, TABLE
 from tasks.trainer.stream import Share
 from tests.tasks.toy_training import build_model, draw, label, toy_job
 
@@ -61,7 +61,7 @@ def test_a_sound_run_fits_without_a_doubt_and_is_not_trained_again(root, steps):
     assert (summary.steps, summary.workers, summary.doubts) == (60, 1, []) and summary.scores["error"] < 0.01
     # An output of zero leaves the variance of y, which is 3² + 2², and a perfect fit that of the noise.
     assert summary.starting_loss == pytest.approx(13, rel=0.3) and summary.kept_loss == pytest.approx(0.01, rel=0.5)
-    assert train(root, steps=60) == result and len(steps) == 60
+    assert train(root, steps=60) == result and len(steps) == 60 and root.files().keys() <= set(SCRATCH_FILES)
 
 
 def test_budgets_in_epochs_and_minutes(root):
