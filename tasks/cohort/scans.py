@@ -90,7 +90,7 @@ class Scan:
 
 @dataclass
 class Exam:
-    """One session of one subject."""
+    """The scans of one subject in one session."""
 
     subject: str
     session: str = ""
@@ -134,6 +134,8 @@ class Exam:
 
 @dataclass(frozen=True)
 class Cohort:
+    """The exams that a BIDS folder, a manifest or a folder of IXI files holds."""
+
     root: Location
     """The BIDS folder, or the folder that holds the manifest."""
     exams: list[Exam]

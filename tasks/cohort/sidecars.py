@@ -37,14 +37,20 @@ def stated_sampling(scan: Scan) -> StatedSampling:
     return StatedSampling(phase_axis, slice_axis, lines and int(float(lines)))
 
 
-def stated_echo_time(scan: Scan) -> float | None:
-    """Return the scan's echo time in seconds, or None if its sidecars do not give one number."""
+def stated_echo_times(scan: Scan) -> list[float]:
+    """Return the echo times in seconds that a scan's sidecars state: none, one, or one for each volume of the file."""
+    stated = scan.metadata().get("EchoTime")
     try:
-        seconds = float(scan.metadata()["EchoTime"])
-    except (KeyError, TypeError, ValueError):
-        return None
+        times = [float(time) for time in (stated if isinstance(stated, list) else [stated])]
+    except (TypeError, ValueError):
+        return []
     # BIDS asks for seconds, but no echo comes after two, so larger numbers are milliseconds.
-    return (seconds / 1000 if seconds > 2 else seconds) if seconds > 0 else None
+    return [time / 1000 if time > 2 else time for time in times] if all(time > 0 for time in times) else []
+
+
+def stated_echo_time(scan: Scan) -> float | None:
+    """Return the scan's echo time in seconds, or None if its sidecars do not give exactly one."""
+    return times[0] if len(times := stated_echo_times(scan)) == 1 else None
 
 
 def require_t2_weighting(scan: Scan) -> None:

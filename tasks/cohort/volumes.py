@@ -11,9 +11,10 @@ from infra.nifti import Header, read_header, read_image
 from infra.storage import Location
 from tasks.cohort.voxel_values import ValueFigures, negative_share, remove_spikes, undo_overflow
 
-THICK = 1.15
+THICK_SLICE_RATIO = 1.15
 """An axis is the slice axis when its voxels are this much longer than both others'."""
 MIN_SIDE = 16
+"""An anatomical image has at least this many voxels along two of its axes."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Volume:
 
     @property
     def voxel_litres(self) -> float:
+        """The volume of one voxel in litres."""
         return float(abs(np.linalg.det(self.affine[:3, :3]))) / 1e6
 
     def with_voxels(self, voxels: np.ndarray) -> Self:
@@ -78,6 +80,8 @@ class Magnitude:
     """The image in the order that its file stores."""
     header: Header
     figures: ValueFigures
+    doubts: list[str]
+    """What is unusual about the image's values, in words."""
 
     def in_slices(self) -> Volume:
         """Arrange the image as [slice, readout, phase], going by its header alone."""
@@ -106,8 +110,7 @@ def read_magnitude(location: Location, fourth_axis: int | None = None) -> Magnit
     figures = ValueFigures(
         overflowed_voxels=overflowed, spikes=spikes, negative_share=negative, sform_ignored=header.sform_ignored
     )
-    figures.judge(location)
-    return Magnitude(Volume(voxels, header.affine), header, figures)
+    return Magnitude(Volume(voxels, header.affine), header, figures, figures.judge(location).doubts)
 
 
 def read_map(location: Location) -> tuple[Volume, Header]:
@@ -131,7 +134,7 @@ def acquisition_order(volume: Volume, phase_axis: int | None = None, slice_axis:
     world, direction = orientations.io_orientation(volume.affine).T
     free = [axis for axis in range(3) if axis != phase_axis]
     thinner, thickest = sorted(free, key=lambda axis: volume.spacing[axis])[-2:]
-    if volume.spacing[thickest] > THICK * volume.spacing[thinner]:
+    if volume.spacing[thickest] > THICK_SLICE_RATIO * volume.spacing[thinner]:
         slice_axis = thickest
     elif slice_axis not in free:
         slice_axis = max(free, key=lambda axis: world[axis])

@@ -94,6 +94,10 @@ def remove_spikes(voxels: np.ndarray) -> int:
     values, ranked = voxels[tuple(places.T)], -np.sort(-neighbours)
     is_spike = values / SPIKE_OVER_NEIGHBOURS > ranked[:, 1]
     is_spike |= values / CLUSTER_OVER_NEIGHBOURS > np.fmax(ranked[:, 7], level)
+    # The end of a bright vessel also has one bright neighbour only, but that neighbour is no spike.
+    marked = np.zeros(voxels.shape, bool)
+    marked[tuple(places[is_spike].T)] = True
+    is_spike &= ~((neighbours > values[:, None] / SPIKE_OVER_NEIGHBOURS) & ~marked[tuple(within.T)].T).any(1)
     voxels[tuple(places[is_spike].T)] = np.nanmedian(neighbours[is_spike], axis=1)
     return int(is_spike.sum())
 

@@ -1,7 +1,7 @@
-"""Template volumes for the simulation: from PDw with T2w, measured maps, T2w alone, or built-in anatomy."""
+"""Anatomy templates for the simulation, made from measured maps, a PDw with a T2w, a T2w alone, or a built-in head."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -9,144 +9,205 @@ from scipy import ndimage
 from infra.errors import InputError
 from tasks.cohort.pairing import Route
 from tasks.cohort.scans import Scan
-from tasks.cohort.volumes import Volume, acquisition_order, foreground, read_anatomy, read_slices
-from tasks.quality import Figures
+from tasks.cohort.sidecars import require_t2_weighting, stated_echo_times
+from tasks.cohort.volumes import Volume, acquisition_order, foreground, read_magnitude, read_map
+from tasks.quality import Figures, Limit
 from tasks.synthesis.heads import make_head
-from tasks.synthesis.tissue import T2_RANGE
+from tasks.synthesis.tissue import T2_RANGE, TYPICAL_T2
 
 CHANNELS = ("m0", "t2", "r2_prime", "fat", "brain")
+"""A template's maps: proton density, T2 in seconds, R2' in 1/s, and masks of the scalp's fat and of the brain."""
 SLICE_STEP_MM = 2
+BRAIN_HEIGHT_MM = 130
 STRIPPED_LITRES = 2.1
+"""An image whose outline encloses less than this over a brain's height has lost its skull and scalp."""
 SCALP_MM, SKULL_MM = 6, 6
+MIN_BRAIN_AREA_MM2 = 1000
+MIN_FLUID_CONTRAST = 3.0
+"""Two echoes show fluid if their slowest decay is slower than the median one by this many 1/s."""
+_RESCALE = "give both echoes as the scanner made them, before any rescaling, and check their echo times"
 
 
 @dataclass(frozen=True)
 class Source:
+    """What one template is made from."""
+
     route: Route | Literal["built-in"]
     scans: tuple[Scan | None, ...] = ()
+    """The scans, as `pairing.template_scans` gives them."""
     seed: int = 0
+    """The seed of a built-in head."""
     echo_times: tuple[float, float] | None = None
+    """The echo times in seconds of a PDw and a T2w that do not state their own."""
+
+
+class TemplateFigures(Figures):
+    """The decay between a PDw and a T2w. A factor f between their scales adds ln(f) / (TE2 - TE1) to every rate."""
+
+    fluid_r2: Annotated[
+        float | None,
+        Limit("even fluid decays quickly, so the PDw is on a higher scale than the T2w", 2, 6, 9, _RESCALE),
+    ] = None
+    """The second percentile of the decay rate in 1/s, if the image shows fluid."""
+    tissue_r2: Annotated[
+        float | None,
+        Limit("the PDw is hardly brighter than the T2w, so their scales differ", 12, 4, 1.7, _RESCALE),
+    ] = None
+    """The median decay rate in 1/s."""
+
+
+class TemplateSlices(NamedTuple):
+    """A finished template."""
+
+    maps: np.ndarray
+    """The shape is (slices, `CHANNELS`, x, y)."""
+    spacing_mm: np.ndarray
+    """The voxel sizes along x and y."""
+    figures: TemplateFigures
+
+
+class _TissueMaps(NamedTuple):
+    m0: Volume
+    t2: np.ndarray
+    r2_prime: np.ndarray
+    figures: TemplateFigures
 
 
 def t2_from_two_echoes(early: np.ndarray, late: np.ndarray, interval: float) -> np.ndarray:
-    """T2 = (TE2 - TE1) / ln(PDw / T2w), capped where the signal does not fall."""
-    rate = np.log(np.maximum(early, 1e-12) / np.maximum(late, 1e-12)) / interval
-    return 1 / rate.clip(1 / T2_RANGE[1], 1 / T2_RANGE[0])
+    """Return T2 = (TE2 - TE1) / ln(PDw / T2w) in seconds, limited to `T2_RANGE`. `interval` is TE2 - TE1."""
+    return 1 / _decay_rate(early, late, interval).clip(1 / T2_RANGE[1], 1 / T2_RANGE[0])
 
 
-def _on_grid_of(volume: Volume, scan: Scan) -> np.ndarray:
-    other = read_anatomy(scan.location)[0].arranged_like(volume.affine)
-    if not other.shares_grid(volume):
+def _decay_rate(early: np.ndarray, late: np.ndarray, interval: float) -> np.ndarray:
+    return np.log(np.maximum(early, 1e-12) / np.maximum(late, 1e-12)) / interval
+
+
+def _on_grid_of(volume: Volume, other: Volume, scan: Scan) -> np.ndarray:
+    """Return the voxels of `other`, which was read from `scan`, in the axis order of `volume`."""
+    if not (other := other.arranged_like(volume.affine)).shares_grid(volume):
         raise InputError(f"{scan.location} is not on the grid of the scan that it goes with")
     return other.voxels
 
 
-def _echo_times(source: Source, scans: list[Scan]) -> tuple[float, float]:
-    stated = [scan.metadata().get("EchoTime") for scan in scans]
-    if source.echo_times and (None in stated or not any(scan.sidecars for scan in scans)):
-        times = list(source.echo_times)
-    elif None in stated:
-        raise InputError(f"{scans[0].location}: no EchoTime in the sidecars; give --echo-times-ms")
+def _echo_times(scans: list[Scan], given: tuple[float, float] | None) -> tuple[float, float]:
+    stated = [stated_echo_times(scan) for scan in scans]
+    if all(stated):
+        times = [time for each in stated for time in each]
+    elif given:
+        times = list(given)
     else:
-        try:
-            times = np.array(stated, float).ravel().tolist()
-        except (TypeError, ValueError):
-            times = []
+        raise InputError(f"{scans[0].location}: no EchoTime is known for it; give --echo-times-ms")
     if len(times) != 2 or not 0 < times[0] < times[1] < 1:
-        raise InputError(f"{scans[0].location}: echo times {times or stated} are not two rising times in seconds")
+        raise InputError(f"{scans[0].location}: echo times {times} are not two rising times in seconds")
     return times[0], times[1]
 
 
-def _from_two_echoes(source: Source) -> tuple[Volume, np.ndarray]:
-    scans = [scan for scan in source.scans if scan]
-    first, second = _echo_times(source, scans)
+def _from_two_echoes(scans: list[Scan], given_times: tuple[float, float] | None) -> _TissueMaps:
+    first, second = _echo_times(scans, given_times)
     if len(scans) == 1:
-        both = read_anatomy(scans[0].location, fourth_axis=2)[0]
+        images = [read_magnitude(scans[0].location, fourth_axis=2)]
+        both = images[0].volume
         early, later = (both.with_voxels(both.voxels[..., n]).rearranged(acquisition_order(both)) for n in (0, 1))
-        late = later.voxels
     else:
-        early = read_slices(scans[0].location)
-        late = _on_grid_of(early, scans[1])
+        images = [read_magnitude(scan.location) for scan in scans]
+        early, later = images[0].in_slices(), images[1].volume
+    late, inside = _on_grid_of(early, later, scans[-1]), foreground(early.voxels)
+    fluid, tissue = np.percentile(_decay_rate(early.voxels[inside], late[inside], second - first), [2, 50])
+    figures = TemplateFigures(
+        fluid_r2=fluid if tissue - fluid > MIN_FLUID_CONTRAST else None,
+        tissue_r2=tissue,
+        doubts=[doubt for image in images for doubt in image.doubts],
+    )
     t2 = t2_from_two_echoes(early.voxels, late, second - first)
-    inside = foreground(early.voxels)
-    if np.median(t2[inside]) > 0.9 * T2_RANGE[1]:
-        raise InputError(f"{scans[0].location}: the PDw is not brighter than the T2w, so their scales differ")
-    return early.with_voxels(early.voxels * inside * np.exp(first / t2.clip(0.03))), t2
+    m0 = early.with_voxels(early.voxels * inside * np.exp(first / t2.clip(0.03)))
+    return _TissueMaps(m0, t2, np.zeros_like(t2), figures)
 
 
-def _seconds(scan: Scan, values: np.ndarray) -> np.ndarray:
-    typical = float(np.median(values[values > 0]))
+def _in_seconds(scan: Scan, times: np.ndarray) -> np.ndarray:
+    typical = float(np.median(times[times > 0]))
     if 10 < typical < 1000:  # No tissue has a T2 of ten seconds, so these are milliseconds.
-        return values / 1000
+        return times / 1000
     if not 0.005 < typical < 1:
         raise InputError(f"{scan.location}: a median of {typical:g} is neither seconds nor milliseconds")
-    return values
+    return times
 
 
-def _from_maps(t2_map: Scan, density: Scan | None, t2star_map: Scan | None) -> tuple[Volume, np.ndarray, np.ndarray]:
-    volume = read_slices(t2_map.location)
-    t2 = _seconds(t2_map, volume.voxels).clip(*T2_RANGE)
-    m0 = _on_grid_of(volume, density) if density else (t2 / T2_RANGE[1]) ** 0.2
-    t2star = _seconds(t2star_map, _on_grid_of(volume, t2star_map)) if t2star_map else t2
+def _from_maps(t2_map: Scan, density: Scan | None, t2star_map: Scan | None) -> _TissueMaps:
+    """Take the maps as measured. Without a density image, the density rises gently with T2."""
+    volume, header = read_map(t2_map.location)
+    volume = volume.rearranged(acquisition_order(volume, slice_axis=header.slice_axis))
+    t2star = t2 = _in_seconds(t2_map, volume.voxels).clip(*T2_RANGE)
+    m0 = _on_grid_of(volume, read_magnitude(density.location).volume, density) if density else (t2 / T2_RANGE[1]) ** 0.2
+    if t2star_map:
+        t2star = _in_seconds(t2star_map, _on_grid_of(volume, read_map(t2star_map.location)[0], t2star_map))
     r2_prime = np.where(t2star > 0, 1 / t2star.clip(T2_RANGE[0], t2) - 1 / t2, 0)
-    return volume.with_voxels(m0 * foreground(m0) * (volume.voxels > 0)), t2, r2_prime
+    return _TissueMaps(volume.with_voxels(m0 * foreground(m0) * (volume.voxels > 0)), t2, r2_prime, TemplateFigures())
 
 
-def _from_t2w(scan: Scan) -> tuple[Volume, np.ndarray]:
-    """A monotone mapping that puts the median tissue at 75 ms. Each sample then bends it at random."""
-    volume = read_slices(scan.location)
+def _from_t2w(scan: Scan) -> _TissueMaps:
+    """Make T2 rise with brightness, and put the median tissue at `TYPICAL_T2`. Each sample then bends this curve."""
+    require_t2_weighting(scan)
+    image = read_magnitude(scan.location)
+    volume = image.in_slices()
     inside = foreground(volume.voxels)
     brightness = np.maximum(volume.voxels / np.median(volume.voxels[inside]), 1e-3)
-    t2 = 0.075 * np.where(brightness < 1, brightness**0.7, brightness**1.8)
-    return volume.with_voxels(inside * np.minimum(brightness, 3) ** 0.4), t2.clip(*T2_RANGE)
+    t2 = (TYPICAL_T2 * np.where(brightness < 1, brightness**0.7, brightness**1.8)).clip(*T2_RANGE)
+    m0 = volume.with_voxels(inside * np.minimum(brightness, 3) ** 0.4)
+    return _TissueMaps(m0, t2, np.zeros_like(t2), TemplateFigures(doubts=image.doubts))
 
 
-def _with_scalp(m0: Volume, t2: np.ndarray, r2_prime: np.ndarray) -> np.ndarray:
-    """Mark brain and fat by depth under the surface, and give a stripped brain a scalp."""
+def _with_scalp(tissue: _TissueMaps) -> TemplateSlices:
+    """Mark brain and fat by their depth under the surface, and give a stripped brain a scalp."""
+    m0, spacing = tissue.m0, tissue.m0.spacing[1:]
     step = max(1, round(SLICE_STEP_MM / m0.spacing[0]))
     present = m0.voxels > 0
     outlines = np.array([ndimage.binary_fill_holes(ndimage.binary_closing(s, iterations=2)) for s in present[::step]])
-    coverage = min(1, present.any((1, 2)).sum() * m0.spacing[0] / 130)
+    coverage = min(1, present.any((1, 2)).sum() * m0.spacing[0] / BRAIN_HEIGHT_MM)
     stripped = outlines.sum() * step * m0.voxel_litres < STRIPPED_LITRES * coverage
-    level = np.percentile(m0.voxels[present], 95)
-    margin = [(0, 0), *((n, n) for n in np.ceil((SKULL_MM + SCALP_MM) * stripped / m0.spacing[1:]).astype(int))]
-    maps = np.stack([np.pad(values[::step], margin) for values in (m0.voxels / level, t2, r2_prime, t2, t2)], 1)
-    for (density, time, _, fat, brain), outline in zip(maps, np.pad(outlines, margin), strict=True):
+    margin = [(0, 0), *((n, n) for n in np.ceil((SKULL_MM + SCALP_MM) * stripped / spacing).astype(int))]
+    no_mask = np.zeros_like(tissue.t2)
+    channels = (m0.voxels / np.percentile(m0.voxels[present], 95), tissue.t2, tissue.r2_prime, no_mask, no_mask)
+    maps = np.stack([np.pad(values[::step], margin) for values in channels], 1)
+    for (density, t2, _, fat, brain), outline in zip(maps, np.pad(outlines, margin), strict=True):
         if stripped:
-            distance = ndimage.distance_transform_edt(~outline, m0.spacing[1:])
+            distance = ndimage.distance_transform_edt(~outline, spacing)
             fat[:], brain[:] = (distance > SKULL_MM) & (distance < SKULL_MM + SCALP_MM), outline
-            density[fat > 0], time[fat > 0] = 0.9, 0.07
+            density[fat > 0], t2[fat > 0] = 0.9, 0.07
         else:
-            depth = ndimage.distance_transform_edt(outline, m0.spacing[1:])
+            depth = ndimage.distance_transform_edt(outline, spacing)
             fat[:], brain[:] = outline & (depth < SCALP_MM), depth > SCALP_MM + SKULL_MM
-    return maps
+    return TemplateSlices(maps, spacing, tissue.figures)
 
 
-def build_template(source: Source) -> tuple[np.ndarray, np.ndarray]:
-    """Slices of `CHANNELS`, shape (slices, channels, x, y), and the in-plane spacing in millimetres."""
-    if source.route == "built-in":
-        affine = np.array([[1, 0, 0, -96], [0, 1, 0, -130], [0, 0, SLICE_STEP_MM, -44], [0, 0, 0, 1.0]])
-        head = make_head(source.seed, (192, 228, 54), affine)
-        maps = np.stack([head.m0, head.t2, 1 / head.t2_prime, head.fat, head.brain]).transpose(3, 0, 1, 2)
-        return maps, np.ones(2)
-    first, *others = source.scans
-    assert first is not None
+def _built_in(seed: int) -> TemplateSlices:
+    affine = np.array([[1, 0, 0, -96], [0, 1, 0, -130], [0, 0, SLICE_STEP_MM, -44], [0, 0, 0, 1.0]])
+    head = make_head(seed, (192, 228, 54), affine)
+    maps = np.stack([head.m0, head.t2, 1 / head.t2_prime, head.fat, head.brain]).transpose(3, 0, 1, 2)
+    return TemplateSlices(maps, np.ones(2), TemplateFigures())
+
+
+def _from_scans(source: Source) -> TemplateSlices:
+    scans = [scan for scan in source.scans if scan]
     if source.route == "maps":
-        m0, t2, r2_prime = _from_maps(first, *others)
+        tissue = _from_maps(scans[0], *source.scans[1:])
     else:
-        m0, t2 = _from_t2w(first) if source.route == "t2w" else _from_two_echoes(source)
-        r2_prime = np.zeros_like(t2)
-    return _with_scalp(m0, t2, r2_prime), m0.spacing[1:]
+        tissue = _from_t2w(scans[0]) if source.route == "t2w" else _from_two_echoes(scans, source.echo_times)
+    tissue.figures.judge(scans[0].location)
+    template = _with_scalp(tissue)
+    if _brain_voxels(template.maps).max() * template.spacing_mm.prod() < MIN_BRAIN_AREA_MM2:
+        raise InputError(f"{scans[0].location}: no slice shows enough of a head for a template")
+    return template
 
 
-def make_template(source: Source) -> tuple[np.ndarray, np.ndarray, Figures]:
-    """Return the slices that show enough of a head, cropped to it, with their spacing and their quality figures."""
-    maps, spacing = build_template(source)
-    area = maps[:, CHANNELS.index("brain")].sum((1, 2))
-    if area.max() * spacing.prod() < 1000:
-        first = next(scan for scan in source.scans if scan)
-        raise InputError(f"{first.location}: no slice shows enough of a head for a template")
+def _brain_voxels(maps: np.ndarray) -> np.ndarray:
+    return maps[:, CHANNELS.index("brain")].sum((1, 2))
+
+
+def make_template(source: Source) -> TemplateSlices:
+    """Make a template: the slices with at least a quarter of the largest area of brain, cropped to the head."""
+    maps, spacing, figures = _built_in(source.seed) if source.route == "built-in" else _from_scans(source)
+    area = _brain_voxels(maps)
     maps = maps[area > 0.25 * area.max()].astype(np.float32)
     maps[:, 1] = maps[:, 1].clip(*T2_RANGE)
     head = (maps[:, 0] > 0).any(0)
-    return np.ascontiguousarray(maps[..., *ndimage.find_objects(head.astype(int))[0]]), spacing, Figures()
+    return TemplateSlices(np.ascontiguousarray(maps[..., *ndimage.find_objects(head.astype(int))[0]]), spacing, figures)
