@@ -16,16 +16,19 @@ class Motion:
     """In-plane motion at constant speed. The object has its nominal pose midway through the trains."""
 
     velocity: tuple[float, float] = (0.0, 0.0)
-    """Metres per second."""
+    """The speed along readout and phase, in metres per second."""
     rotation: float = 0.0
-    """Radians per second, from the readout axis towards the phase axis."""
+    """The angular speed in radians per second, from the readout axis towards the phase axis."""
 
 
 STILL = Motion()
 
 
 class Encoding:
-    """Accumulated (k_read, k_phase, k_slice, phase from translation) as a function of time."""
+    """The gradient moments that a protocol has played up to any time, as a moving object sees them.
+
+    Each value holds k_read, k_phase and k_slice in cycles per metre, and the phase from translation in cycles.
+    """
 
     def __init__(self, protocol: Protocol, motion: Motion = STILL) -> None:
         times = [np.array([gradient.time for gradient in protocol.gradients])]
@@ -36,17 +39,18 @@ class Encoding:
             moments.append(np.pad(np.diff(train.trajectory().reshape(-1, 2), axis=0), ((0, 0), (0, 1))))
         order = np.argsort(np.concatenate(times), kind="stable")
         self._times = np.concatenate(times)[order]
-        read, phase, across = np.concatenate(moments)[order].T
+        read, phase, through_slice = np.concatenate(moments)[order].T
         elapsed = self._times - (protocol.trains[0].start + protocol.trains[-1].end) / 2
-        turned = (read + 1j * phase) * np.exp(-1j * motion.rotation * elapsed)
-        drift = (read * motion.velocity[0] + phase * motion.velocity[1]) * elapsed
-        steps = np.stack([turned.real, turned.imag, across, drift], -1)
+        rotated = (read + 1j * phase) * np.exp(-1j * motion.rotation * elapsed)
+        translation_phase = (read * motion.velocity[0] + phase * motion.velocity[1]) * elapsed
+        steps = np.stack([rotated.real, rotated.imag, through_slice, translation_phase], -1)
         self._sums = np.concatenate([np.zeros((1, 4)), steps.cumsum(0)])
 
     def at(self, times: np.ndarray) -> np.ndarray:
+        """Return the encoding accumulated before each time, with shape (*times.shape, 4)."""
         return self._sums[np.searchsorted(self._times, times)]
 
     def within(self, train: Train) -> np.ndarray:
-        """From the train's first sample to each sample, shape (lines, samples, 4)."""
+        """Return the encoding from a train's first sample to each of its samples, with shape (lines, samples, 4)."""
         values = self.at(train.times())
         return values - values[0, 0]

@@ -16,11 +16,11 @@ from numba import njit
 from models.physics.pathways import KEEP, NOT_YET, STORE, SWAP, TIP
 
 TERMS = 3
-"""Taylor terms, for time within a line, that one pass gives."""
+"""One pass over the spins gives this many terms of the Taylor series for the time within a line."""
 BLOCK = 768
-"""Spins at a time: the six rows of the line loop then fit the first-level cache."""
+"""Spins are processed this many at a time, so that the six rows of the line loop fit the first-level cache."""
 Y, M0, R1, R2, R2_PRIME, B0, B1, RECEIVE_TURNS, B0_ACROSS = range(9)
-"""The rows of a table of spins."""
+"""These name the rows of a table of spins. Y is in metres, rates are in 1/s, B0 is in Hz, and phases are in turns."""
 
 f32 = np.float32
 _compiled = njit(cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz", "nnan"}, error_model="numpy")
@@ -31,15 +31,18 @@ _POWER = tuple(f32(math.log(2) ** n / math.factorial(n)) for n in range(7))
 
 
 class Excitation(NamedTuple):
+    """What the pulses do to each layer of the slice, as `slice_profile.Layers` gives it."""
+
     flips: np.ndarray
-    """Shape (layers, B1 values, pulses), in turns."""
+    """The flip angles in turns, with shape (layers, B1 values, pulses)."""
     b1_first: float
+    """The table's B1 values start here, and rise by `b1_step`."""
     b1_step: float
     layer_twists: np.ndarray
     layer_positions: np.ndarray
     layer_weights: np.ndarray
     gaps: np.ndarray
-    """Time after each pulse; the last runs to the next repetition."""
+    """The seconds from each pulse to the next. The last gap runs to the next repetition."""
     steady: bool
     """Whether the shot is repeated, or starts from relaxed spins."""
 
@@ -51,14 +54,16 @@ class Entries(NamedTuple):
     origin: np.ndarray
     factors: np.ndarray
     values: np.ndarray
-    """Columns: amplitude, phase in turns, stored, transverse and dephasing time, k_read, k_phase, twist."""
+    """The columns are amplitude, phase in turns, stored, transverse and dephasing time, k_read, k_phase and twist."""
 
 
 class Sweeps(NamedTuple):
     """Groups of entries that join together, in the order in which the sweeps meet them."""
 
     direction: np.ndarray
+    """1 for a group of the forward sweep, and -1 for one of the backward sweep."""
     line: np.ndarray
+    """The line at which each group joins."""
     until: np.ndarray
     """The last line reached before the next group joins."""
     lines: int
@@ -74,6 +79,7 @@ def _polynomial(c: tuple[f32, ...], x: f32) -> f32:
 
 @_inlined
 def _cos_sin(turns: f32) -> tuple[f32, f32]:
+    """Return the cosine and the sine of 2 pi turns, from those of half the angle."""
     fraction = turns - np.rint(turns)
     square = fraction * fraction
     half_sine, half_cosine = fraction * _polynomial(_SINE, square), _polynomial(_COSINE, square)
@@ -82,7 +88,7 @@ def _cos_sin(turns: f32) -> tuple[f32, f32]:
 
 @_inlined
 def _exp(x: f32) -> f32:
-    """Exactly zero on underflow: a backward sweep would magnify anything else."""
+    """Return exp(x). An underflow gives exactly zero, because a backward sweep would magnify anything else."""
     power = min(max(x * f32(1 / math.log(2)), f32(-127)), f32(126))
     whole = np.rint(power)
     scale = np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(f32)
@@ -91,7 +97,7 @@ def _exp(x: f32) -> f32:
 
 @_compiled
 def _gather(spins: np.ndarray, first: int, count: int, rf: Excitation, block: np.ndarray, flips: np.ndarray) -> int:
-    """Copy out `count` (spin, layer) pairs. Returns their number after padding with empty spins."""
+    """Copy `count` (spin, layer) pairs into `block` and `flips`. Return their number after padding with empty spins."""
     layers = len(rf.layer_weights)
     spin, layer = divmod(first, layers)
     for i in range(count):
@@ -116,7 +122,7 @@ def _gather(spins: np.ndarray, first: int, count: int, rf: Excitation, block: np
 def _excite(
     block: np.ndarray, size: int, flips: np.ndarray, rf: Excitation, factors: np.ndarray, available: np.ndarray
 ) -> None:
-    """Each pulse's real factors, and the unmodulated longitudinal magnetisation that it meets."""
+    """Fill in each pulse's real `factors`, and the unmodulated longitudinal magnetisation `available` to it."""
     pulses = len(flips)
     slope, offset = np.ones(size, f32), np.zeros(size, f32)
     r1 = block[R1]
@@ -152,6 +158,7 @@ def _sum_pathways(
     sweeps: Sweeps,
     groups: np.ndarray,
 ) -> None:
+    """Add up each group's pathways into one transverse magnetisation per spin, in `groups`."""
     y, m0, r1, r2, r2_prime = block[Y], block[M0], block[R1], block[R2], block[R2_PRIME]
     b0, receive, twists = block[B0], block[RECEIVE_TURNS], block[B1]
     amplitude, turns = np.empty(size, f32), np.empty(size, f32)
@@ -202,6 +209,7 @@ def _advance(m: np.ndarray, step: np.ndarray, z: np.ndarray, size: int, rows: ra
 
 @_compiled
 def _multiply(values: np.ndarray, by: np.ndarray, size: int) -> None:
+    """Multiply complex numbers in place. Both arrays hold a real and an imaginary row."""
     real, imaginary, by_real, by_imaginary = values[0], values[1], by[0], by[1]
     for i in range(size):
         a, b = real[i], imaginary[i]
@@ -212,6 +220,7 @@ def _multiply(values: np.ndarray, by: np.ndarray, size: int) -> None:
 def _sweep(
     block: np.ndarray, size: int, groups: np.ndarray, sweeps: Sweeps, offsets: np.ndarray, sums: np.ndarray
 ) -> None:
+    """Carry the magnetisation from line to line, forwards and then backwards, and add its sums to `sums`."""
     y, r2, r2_prime, b0 = block[Y], block[R2], block[R2_PRIME], block[B0]
     scratch = np.empty((5, 2, size), f32)
     m, step, z, weight, joining = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
@@ -263,7 +272,7 @@ def column_sums(
     offsets: np.ndarray,
     terms: int,
 ) -> np.ndarray:
-    """Sums of m z^n exp(-2 pi i offset y) over each column of spins, at the centre of each line.
+    """Return the sums of m z^n exp(-2 pi i offset y) over each column of spins, at the centre of each line.
 
     z is the complex rate of change times half the readout's duration. Column c holds the spins from
     bounds[c] to bounds[c + 1]. The shape is (columns, offsets, terms, lines + groups).

@@ -14,22 +14,28 @@ from models.physics.protocol import Protocol, Train, UnsupportedSequenceError
 from models.physics.slice_profile import slice_layers
 
 MAX_TERMS = 36
+"""The Taylor series for the time within a line has at most this many terms."""
 B1_VALUES = 17
-"""The slice profile is tabulated at this many."""
+"""The slice profile is tabulated at this many values of B1."""
 NEGLIGIBLE = 1e-4
 """By default, pathways this much weaker than the strongest are dropped."""
 
 
 @dataclass(frozen=True)
 class Phantom:
-    """Maps indexed [readout, phase] that span the field of view. A voxel is a point at index - N // 2."""
+    """The object that is scanned, as maps indexed [readout, phase] that span the field of view.
+
+    A voxel is a point at index - N // 2. Times are in seconds and phases in radians. A number stands for a uniform map.
+    """
 
     m0: np.ndarray
     t1: np.ndarray | float
     t2: np.ndarray | float
     t2_prime: np.ndarray | float = math.inf
     b0: np.ndarray | float = 0.0
+    """The off-resonance in Hz."""
     b1: np.ndarray | float = 1.0
+    """The factor on all flip angles."""
     receive_phase: np.ndarray | float = 0.0
     b0_across: np.ndarray | float = 0.0
     """The change of B0 over one slice thickness, in Hz."""
@@ -37,13 +43,13 @@ class Phantom:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What a scan adds to its protocol."""
+    """The circumstances of a scan that its protocol does not state."""
 
     motion: Motion = STILL
     time_bandwidth: float | None = None
-    """Of the sinc pulses. None gives an ideal slice profile."""
+    """The time-bandwidth product of the sinc pulses. None gives an ideal slice profile."""
     repetition_time: float | None = None
-    """None starts from relaxed spins."""
+    """The seconds between shots, which set the steady state. With None, the spins start relaxed."""
 
 
 IDEAL = Conditions()
@@ -51,17 +57,22 @@ IDEAL = Conditions()
 
 @dataclass(frozen=True)
 class _Spins:
+    """The voxels of a phantom that hold signal, listed column by column. A column has one readout position."""
+
     table: np.ndarray
+    """The shape is (9, spins), with the rows that `kernel` names."""
     bounds: np.ndarray
+    """Column c holds the spins from bounds[c] to bounds[c + 1]."""
     x: np.ndarray
-    """Of the columns that hold spins."""
+    """The readout position of each column in metres."""
     nyquist: np.ndarray
+    """The largest (k_read, k_phase) that the phantom's grid resolves."""
 
 
 def simulate(
     protocol: Protocol, phantom: Phantom, conditions: Conditions = IDEAL, exact: bool = False
 ) -> list[np.ndarray]:
-    """One (lines, samples) array per train, in acquisition order.
+    """Return the signal of each train, as a complex (lines, samples) array in the order of acquisition.
 
     The default leaves out negligible pathways and those crushed beyond what the phantom's grid resolves,
     which on a grid would alias back in. `exact` keeps them all, and sums its series to single precision.
@@ -88,10 +99,10 @@ def simulate(
     encoding = Encoding(protocol, conditions.motion)
     signals = []
     for train in protocol.trains:
-        paths, within = expand(protocol, train, encoding), encoding.within(train)
+        pathways, within = expand(protocol, train, encoding), encoding.within(train)
         if not exact:
-            paths = _significant(paths, within, spins, layers.flips)
-        signals.append(_read_train(train, paths, within, spins, rf, exact))
+            pathways = _significant_pathways(pathways, within, spins, layers.flips)
+        signals.append(_read_train(train, pathways, within, spins, rf, exact))
     return signals
 
 
@@ -110,17 +121,24 @@ def _list_spins(phantom: Phantom, field_of_view: tuple[float, float]) -> _Spins:
     return _Spins(table, bounds, x[counts > 0], np.array(shape) / 2 / field_of_view)
 
 
-def _significant(paths: Pathways, within: np.ndarray, spins: _Spins, flips: np.ndarray) -> Pathways:
-    low, high = (paths.k + extreme(within[..., :2], axis=(0, 1)) for extreme in (np.min, np.max))
+def _significant_pathways(pathways: Pathways, within: np.ndarray, spins: _Spins, flips: np.ndarray) -> Pathways:
+    """Keep the pathways that are strong enough to matter, and that come within the k-space of the phantom's grid."""
+    low, high = (pathways.k + extreme(within[..., :2], axis=(0, 1)) for extreme in (np.min, np.max))
     resolved = ((low < spins.nyquist) & (high > -spins.nyquist)).all(1)
-    peaks = paths.peak_amplitude(flips[:, ::4].reshape(-1, flips.shape[-1]))
-    return paths.where(resolved & (peaks > NEGLIGIBLE * peaks.max(initial=0)))
+    peaks = pathways.peak_amplitude(flips[:, ::4].reshape(-1, flips.shape[-1]))
+    return pathways.where(resolved & (peaks > NEGLIGIBLE * peaks.max(initial=0)))
 
 
-def _schedule(train: Train, paths: Pathways, kinked: bool) -> tuple[kernel.Entries, kernel.Sweeps, np.ndarray]:
-    """Where each pathway joins the two sweeps, and for each group which samples of that line are its own."""
+def _schedule_sweeps(
+    train: Train, pathways: Pathways, has_t2_prime: bool
+) -> tuple[kernel.Entries, kernel.Sweeps, np.ndarray]:
+    """Work out where each pathway joins the kernel's forward and backward sweep.
+
+    Pathways that join at the same sample form a group. The third result, of shape (groups, samples), marks the samples
+    of a group's first line that lie on its side of the spin echo.
+    """
     elapsed = train.times().ravel() - train.start
-    before_echo = np.searchsorted(elapsed, -paths.dephasing_time) * kinked
+    before_echo = np.searchsorted(elapsed, -pathways.dephasing_time) * has_t2_prime
     forward, backward = np.flatnonzero(before_echo < len(elapsed)), np.flatnonzero(before_echo > 0)
     # Numbering backward starts from -1 downwards sorts the groups of both sweeps into their order.
     starts, group = np.unique(np.concatenate([before_echo[forward], -before_echo[backward]]), return_inverse=True)
@@ -131,7 +149,7 @@ def _schedule(train: Train, paths: Pathways, kinked: bool) -> tuple[kernel.Entri
     own_samples = direction[:, None] * (np.arange(train.samples) - sample[:, None]) >= 0
 
     half_readout = (train.samples - 1) / 2 * train.dwell
-    joining = paths.where(np.concatenate([forward, backward]))
+    joining = pathways.where(np.concatenate([forward, backward]))
     since = line[group] * train.line_time + half_readout
     values = np.column_stack([
         np.abs(joining.constant),
@@ -149,7 +167,7 @@ def _schedule(train: Train, paths: Pathways, kinked: bool) -> tuple[kernel.Entri
 
 
 def _taylor_terms(spins: _Spins, half_readout: float, exact: bool) -> int:
-    """Enough terms that the first one left out is small at the ends of a line."""
+    """Return how many terms are needed for the first omitted one to be small at the ends of a line."""
     table = spins.table[:, :: 1 if exact else 7]
     off_resonance = 2 * np.pi * (np.abs(table[kernel.B0]) + np.abs(table[kernel.B0_ACROSS]))
     size = np.hypot(table[kernel.R2] + table[kernel.R2_PRIME], off_resonance).astype(float) * half_readout
@@ -161,13 +179,13 @@ def _taylor_terms(spins: _Spins, half_readout: float, exact: bool) -> int:
     raise UnsupportedSequenceError("B0 or a relaxation rate is too large for the length of a line; check units")
 
 
-def _tilt_nodes(tilt: np.ndarray, reach: float, exact: bool) -> tuple[np.ndarray, np.ndarray]:
+def _tilt_nodes(tilt: np.ndarray, largest_y: float, exact: bool) -> tuple[np.ndarray, np.ndarray]:
     """Rotation tilts the lines off their k_phase. Each sample is interpolated between straight lines.
 
-    Returns those lines' offsets, at Chebyshev nodes, and their weights, shape (nodes, lines, samples).
+    The results are those lines' offsets, at Chebyshev nodes, and their weights, with shape (nodes, lines, samples).
     """
     centre, half = (tilt.max() + tilt.min()) / 2, np.ptp(tilt) / 2
-    phase, count = 2 * np.pi * half * reach, 1
+    phase, count = 2 * np.pi * half * largest_y, 1
     while 2 * (phase / 2) ** count / math.factorial(count) > (1e-5 if exact else 0.05):
         count += 1
     if count == 1:
@@ -177,24 +195,32 @@ def _tilt_nodes(tilt: np.ndarray, reach: float, exact: bool) -> tuple[np.ndarray
 
 
 def _phasors(turns: np.ndarray) -> np.ndarray:
+    """Return exp(-2 pi i turns) in single precision. Whole turns are taken off first, to keep that accurate."""
     angle = (-2 * np.pi * (turns - np.rint(turns))).astype(np.float32)
     return np.cos(angle) + 1j * np.sin(angle)
 
 
 @lru_cache(4)
 def _series(samples: int, terms: int) -> np.ndarray:
-    """u^n / n! for u from -1 to 1 along a line."""
+    """Return u^n / n! with shape (terms, samples), where u runs from -1 to 1 along a line."""
     along = np.linspace(-1, 1, samples)
     return np.array([along**n / math.factorial(n) for n in range(terms)], np.float32)
 
 
 def _read_train(
-    train: Train, paths: Pathways, within: np.ndarray, spins: _Spins, rf: kernel.Excitation, exact: bool
+    train: Train, pathways: Pathways, within: np.ndarray, spins: _Spins, rf: kernel.Excitation, exact: bool
 ) -> np.ndarray:
+    """Return one train's signal, with shape (lines, samples).
+
+    The kernel sums each column of spins at the centre of each line. A Fourier sum over the columns then encodes the
+    readout, and a Taylor series adds the decay and the precession within the line.
+    """
     signal = np.zeros((train.lines, train.samples), np.complex64)
-    if not len(paths.origin):
+    if not len(pathways.origin):
         return signal
-    entries, sweeps, own_samples = _schedule(train, paths, kinked=bool(spins.table[kernel.R2_PRIME].any()))
+    entries, sweeps, own_samples = _schedule_sweeps(
+        train, pathways, has_t2_prime=bool(spins.table[kernel.R2_PRIME].any())
+    )
     terms = _taylor_terms(spins, sweeps.half_readout, exact)
     tilt = within[..., 1] - np.arange(train.lines)[:, None] * train.blip
     offsets, weights = _tilt_nodes(tilt, float(np.abs(spins.table[kernel.Y]).max()), exact)

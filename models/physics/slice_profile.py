@@ -8,23 +8,28 @@ from models.physics.protocol import Protocol
 
 LAYERS = 9
 _STEPS = 48
+"""A shaped pulse is integrated as this many hard pulses."""
 
 
 @dataclass(frozen=True)
 class Layers:
-    """A balanced, symmetric pulse acts on a layer as a twist about z, a flip, and the same twist again."""
+    """The layers of a slice.
+
+    A balanced, symmetric pulse acts on a layer as a rotation about z (the twist), a flip, and the same twist again.
+    """
 
     positions: np.ndarray
-    """In slice thicknesses from the centre."""
+    """Each layer's distance from the centre, in slice thicknesses."""
     weights: np.ndarray
+    """Each layer's width, in slice thicknesses."""
     flips: np.ndarray
-    """Shape (layers, B1 values, pulses), in radians."""
+    """The flip angles in radians, with shape (layers, B1 values, pulses)."""
     twists: np.ndarray
-    """Over the square of the flip angle at the slice's centre. It cancels across a refocusing pulse."""
+    """Each layer's twist in radians, divided by the square of the flip angle at the slice's centre."""
 
 
 def _sinc_spinors(flips: np.ndarray, time_bandwidth: float, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Cayley-Klein parameters of Hamming-windowed sinc pulses, shape (positions, *flips.shape)."""
+    """Return the Cayley-Klein parameters of Hamming-windowed sinc pulses, with shape (positions, *flips.shape)."""
     time = (np.arange(_STEPS) + 0.5) / _STEPS - 0.5
     shape = np.sinc(time_bandwidth * time) * (0.54 + 0.46 * np.cos(2 * np.pi * time))
     halves = np.multiply.outer(shape / shape.sum(), flips) / 2
@@ -36,10 +41,14 @@ def _sinc_spinors(flips: np.ndarray, time_bandwidth: float, positions: np.ndarra
 
 
 def slice_layers(protocol: Protocol, time_bandwidth: float | None, dephased: bool, b1: np.ndarray) -> Layers:
-    """With no time-bandwidth product the profile is a box, and one layer will do unless B0 varies across it."""
+    """Divide the slice into layers, and tabulate their flip angles for each factor in `b1`.
+
+    Without a time-bandwidth product the profile is a box. One layer is then enough, unless the slice is `dephased`
+    by a B0 that varies across it.
+    """
     nominal = np.array([pulse.flip for pulse in protocol.pulses])
     count = LAYERS if time_bandwidth or dephased else 1
-    width = 1 + 3.2 / time_bandwidth if time_bandwidth else 1.0  # Takes in the window's transition bands.
+    width = 1 + 3.2 / time_bandwidth if time_bandwidth else 1.0  # This includes the transition bands.
     positions, weights = width * ((np.arange(count) + 0.5) / count - 0.5), np.full(count, width / count)
     if not time_bandwidth:
         return Layers(positions, weights, np.tile(np.outer(b1, nominal), (count, 1, 1)), np.zeros(count))

@@ -1,4 +1,4 @@
-"""`.Charles` files: headerless little-endian float32 images, (phase, readout, real and imaginary parts by train)."""
+"""`.Charles` files: headerless little-endian float32 images, (phase, readout, real and imaginary planes by train)."""
 
 from contextlib import suppress
 
@@ -14,21 +14,26 @@ MAX_CHANNELS = 32
 
 
 def read_charles(content: bytes, protocol: Protocol, settings: ImportSettings) -> np.ndarray:
-    """Complex images (slices, trains, readout, phase). The size is not stored, so the echoes have to confirm it."""
+    """Return the complex images of a `.Charles` file, with shape (1, trains, readout, phase).
+
+    The file does not store its size, so each likely side is tried, and exactly one has to show the protocol's echoes.
+    """
     trains = np.array(settings.train_indices(len(protocol.trains)))
-    values, found, fitting = np.frombuffer(content[: len(content) // 4 * 4], "<f4"), {}, False
+    values, images_by_side, size_fits = np.frombuffer(content[: len(content) // 4 * 4], "<f4"), {}, False
     for side in [settings.side] if settings.side else [max(protocol.matrix) * factor for factor in (1, 2, 4)]:
         channels, rest = divmod(len(content), 4 * side**2)
         if rest or not 2 * trains.max() + 2 <= channels <= MAX_CHANNELS:
             continue
-        parts, fitting = values.reshape(side, side, channels).T, True
-        if not np.isfinite(parts).all() or np.abs(parts).max() > 1e20:
+        planes, size_fits = values.reshape(side, side, channels).T, True
+        if not np.isfinite(planes).all() or np.abs(planes).max() > 1e20:
             raise InputError("its values are not little-endian float32 numbers")
-        images = to_image(fit_matrix(to_kspace(parts[2 * trains] + 1j * parts[2 * trains + 1]), protocol.matrix))[None]
+        images = to_image(fit_matrix(to_kspace(planes[2 * trains] + 1j * planes[2 * trains + 1]), protocol.matrix))[
+            None
+        ]
         with suppress(EchoCheckError):
             check_echoes(images, protocol)
-            found[side] = images
-    if len(found) == 1:
-        return next(iter(found.values()))
-    cause = f"show the echoes of {protocol.name}" if fitting else "fit its size; it may be truncated"
-    raise InputError(f"{len(found) or 'no'} channel layouts {cause}. Give --side and --trains")
+            images_by_side[side] = images
+    if len(images_by_side) == 1:
+        return next(iter(images_by_side.values()))
+    cause = f"show the echoes of {protocol.name}" if size_fits else "fit its size; it may be truncated"
+    raise InputError(f"{len(images_by_side) or 'no'} channel layouts {cause}. Give --side and --trains")

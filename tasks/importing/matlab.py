@@ -15,13 +15,15 @@ from models.mapping.raw import combined, grappa, without_ghost
 from models.physics.protocol import Protocol
 from tasks.importing.settings import ImportSettings
 
-ORDER = "stcrp"
-MISSING_LINES = 4
+AXIS_ORDER = "stcrp"
+"""k-space is arranged as (slices, trains, coils, readout, phase). `--axes` uses the same letters."""
+MAX_MISSING_LINES = 4
+"""A scan may have this many lines fewer than the protocol's matrix, which is padded to a multiple of 8."""
 MAX_ACCELERATION = 4
 MIN_CALIBRATION_LINES = 8
 
 
-def _variables(content: bytes) -> dict[str, np.ndarray]:
+def _complex_variables(content: bytes) -> dict[str, np.ndarray]:
     try:
         if sum(math.prod(shape) for _, shape, _ in whosmat(io.BytesIO(content))) > MAX_VOXELS:
             raise InputError(f"it holds more than the limit of {MAX_VOXELS:,} values")
@@ -38,6 +40,7 @@ def _variables(content: bytes) -> dict[str, np.ndarray]:
 
 
 def _kspace_name(variables: dict[str, np.ndarray], named: str | None) -> str:
+    """Return the name of the variable that holds k-space: the one given, a customary one, or the only complex one."""
     names = [name for name in variables if name == named or (not named and name.lower() not in ("knav", "acs"))]
     names = [name for name in names if name.lower() in ("ksp", "kspace")] or names
     if len(names) != 1:
@@ -46,9 +49,12 @@ def _kspace_name(variables: dict[str, np.ndarray], named: str | None) -> str:
     return names[0]
 
 
-def _axes(shape: tuple[int, ...], protocol: Protocol, is_raw: bool) -> str:
-    """Readout is the first long axis and phase the second. A short one can only be coils, where the file is raw."""
-    long = [axis for axis, size in enumerate(shape) if size >= min(protocol.matrix) - MISSING_LINES]
+def _evident_axes(shape: tuple[int, ...], protocol: Protocol, is_raw: bool) -> str:
+    """Name the axes by their sizes: readout is the first long axis and phase the second.
+
+    A short axis could be coils, slices or trains. It is taken for coils only if the file is raw.
+    """
+    long = [axis for axis, size in enumerate(shape) if size >= min(protocol.matrix) - MAX_MISSING_LINES]
     if len(long) == 2 and shape[long[0]] < protocol.matrix[0] <= shape[long[1]]:
         long.reverse()
     if len(long) != 2 or len(shape) > 2 + is_raw:
@@ -58,8 +64,8 @@ def _axes(shape: tuple[int, ...], protocol: Protocol, is_raw: bool) -> str:
     return "".join("rp"[long.index(axis)] if axis in long else "c" for axis in range(len(shape)))
 
 
-def _beside(values: np.ndarray | None, name: str, kspace: np.ndarray) -> np.ndarray | None:
-    """Navigators or calibration lines as (slices, coils, readout, lines), by the sizes that k-space has."""
+def _reference_lines(values: np.ndarray | None, name: str, kspace: np.ndarray) -> np.ndarray | None:
+    """Arrange navigators or calibration lines as (slices, coils, readout, lines), going by the sizes of k-space."""
     if values is None:
         return None
     slices, _, coils, samples, _ = kspace.shape
@@ -71,12 +77,13 @@ def _beside(values: np.ndarray | None, name: str, kspace: np.ndarray) -> np.ndar
 
 
 def _without_oversampling(kspace: np.ndarray, factor: int) -> np.ndarray:
+    """Crop the field of view along readout to its central 1 / `factor`."""
     hybrid = to_image(kspace, (-2,))
     return to_kspace(fit_matrix(hybrid, (kspace.shape[-2] // factor, kspace.shape[-1])), (-2,))
 
 
 def _require_matrix(kspace: np.ndarray, protocol: Protocol, oversampling: int) -> None:
-    """Zero-padding does not count."""
+    """Refuse k-space whose filled samples and lines, not counting any zero-padding, are not the protocol's."""
     samples, lines = (np.ptp(np.flatnonzero(kspace.any((0, 1, 2, other)))) + 1 for other in (4, 3))
     expected = protocol.matrix[0] * oversampling
     if not expected - 2 <= samples <= expected:
@@ -85,12 +92,12 @@ def _require_matrix(kspace: np.ndarray, protocol: Protocol, oversampling: int) -
             f"give --oversampling {factor:g}" if factor.is_integer() else "ramp sampling cannot be handled; regrid it"
         )
         raise InputError(f"its readout has {samples} samples, and {protocol.name} has {protocol.matrix[0]}; {advice}")
-    if not protocol.matrix[1] - MISSING_LINES - MAX_ACCELERATION <= lines <= protocol.matrix[1]:
+    if not protocol.matrix[1] - MAX_MISSING_LINES - MAX_ACCELERATION <= lines <= protocol.matrix[1]:
         raise InputError(f"it spans {lines} lines, and {protocol.name} has {protocol.matrix[1]}")
 
 
-def _full_lines(kspace: np.ndarray, navigators: np.ndarray | None, calibration: np.ndarray | None) -> np.ndarray:
-    """One train of raw data, (coils, readout, phase), without its ghost and its gaps."""
+def _completed_train(kspace: np.ndarray, navigators: np.ndarray | None, calibration: np.ndarray | None) -> np.ndarray:
+    """Remove the ghost from one train of shape (coils, readout, phase), and fill its skipped lines with GRAPPA."""
     if len(acquired := np.flatnonzero(kspace.any((0, 1)))) < 2:
         raise InputError("one of its slices or trains is empty")
     if len(steps := np.unique(np.diff(acquired))) > 1 or steps[0] > MAX_ACCELERATION:
@@ -107,28 +114,28 @@ def _full_lines(kspace: np.ndarray, navigators: np.ndarray | None, calibration: 
 
 
 def read_matlab(content: bytes, protocol: Protocol, settings: ImportSettings) -> np.ndarray:
-    """Complex images (slices, trains, readout, phase)."""
-    variables = _variables(content)
+    """Return the coil-combined complex images of a MATLAB file, with shape (slices, trains, readout, phase)."""
+    variables = _complex_variables(content)
     stored = variables[_kspace_name(variables, settings.variable)]
     if not stored.any() or not all(np.isfinite(values).all() for values in variables.values()):
         raise InputError("its k-space is empty, or not finite")
-    axes = settings.axes or _axes(stored.shape, protocol, bool(variables.keys() & {"knav", "acs"}))
+    axes = settings.axes or _evident_axes(stored.shape, protocol, bool(variables.keys() & {"knav", "acs"}))
     if len(axes) != stored.ndim or len(set(axes)) < len(axes) or not {"r", "p"} <= set(axes):
         raise InputError(f"--axes {axes} does not name each axis of {stored.shape} once, with r and p")
-    absent = [axis for axis, name in enumerate(ORDER) if name not in axes]
-    kspace = np.expand_dims(stored.transpose([axes.index(name) for name in ORDER if name in axes]), absent)
+    absent = [axis for axis, name in enumerate(AXIS_ORDER) if name not in axes]
+    kspace = np.expand_dims(stored.transpose([axes.index(name) for name in AXIS_ORDER if name in axes]), absent)
     trains = np.array(settings.train_indices(len(protocol.trains)))
     if trains.max() >= kspace.shape[1]:
         raise InputError(f"it has {kspace.shape[1]} echo trains, and train {trains.max() + 1} is needed")
     kspace = kspace[:, trains].astype(complex) / np.abs(stored).max()
     _require_matrix(kspace, protocol, settings.oversampling)
-    others = [_beside(variables.get(name), name, kspace) for name in ("knav", "acs")]
-    if others[0] is not None and others[0].shape[-1] != 3:
-        raise InputError(f"knav holds {others[0].shape[-1]} navigators, where three are needed")
+    references = [_reference_lines(variables.get(name), name, kspace) for name in ("knav", "acs")]
+    if references[0] is not None and references[0].shape[-1] != 3:
+        raise InputError(f"knav holds {references[0].shape[-1]} navigators, where three are needed")
     images = []
     for number, shot in enumerate(kspace):
-        navigators, calibration = (None if each is None else each[number].astype(complex) for each in others)
-        full = np.stack([_full_lines(train, navigators, calibration) for train in shot])
+        navigators, calibration = (None if each is None else each[number].astype(complex) for each in references)
+        full = np.stack([_completed_train(train, navigators, calibration) for train in shot])
         images.append(
             combined(to_image(fit_matrix(_without_oversampling(full, settings.oversampling), protocol.matrix)))
         )

@@ -6,6 +6,7 @@ from models.physics.echoes import encoded_maps, main_echoes
 from models.physics.protocol import Protocol
 
 ECHO_TIME_TOLERANCE = 1e-3
+"""Two echo times count as the same if they are at most this many seconds apart."""
 
 
 def _timing(protocol: Protocol) -> np.ndarray:
@@ -13,16 +14,20 @@ def _timing(protocol: Protocol) -> np.ndarray:
 
 
 def echo_times(protocol: Protocol) -> np.ndarray:
+    """Return the echo times of the main echoes in seconds, by train and then in rising order."""
     return _timing(protocol)[:, 0]
 
 
 def times_agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Say whether two arrays hold the same times, within `ECHO_TIME_TOLERANCE`."""
     return first.shape == second.shape and bool(np.abs(first - second).max() <= ECHO_TIME_TOLERANCE)
 
 
 def same_timing(first: Protocol, second: Protocol) -> bool:
+    """Say whether T2 and T2* weight the main echoes of two protocols alike."""
     return times_agree(_timing(first), _timing(second))
 
 
 def suffix_of(protocol: Protocol) -> str:
+    """Return the BIDS suffix that scans of this protocol take."""
     return "T2w" if "t2" in encoded_maps(protocol) else "T2starw"

@@ -15,6 +15,7 @@ _REQUIRED, _OPTIONAL = ("m0", "t1", "t2"), ("t2_prime", "b0", "b1")
 
 
 def describe(protocol: Protocol) -> list[str]:
+    """Return the lines that `quickmri protocol` prints: the pulses, the trains and the echoes that they give."""
     width, height = (size * 1e3 for size in protocol.field_of_view)
     maps = " and ".join(MAP_NAMES[name] for name in encoded_maps(protocol)) or "no map"
     lines = [
@@ -43,6 +44,7 @@ def describe(protocol: Protocol) -> list[str]:
 
 
 def plot(protocol: Protocol, location: Location) -> None:
+    """Write a PNG picture of the protocol's timeline, and of where its echoes lie in k-space."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), layout="constrained")
@@ -67,6 +69,7 @@ def plot(protocol: Protocol, location: Location) -> None:
 
 
 def read_phantom(location: Location) -> dict[str, np.ndarray]:
+    """Read the 2D maps of a phantom from an `.npz` file, under the names of the fields of `Phantom`."""
     try:
         with zipfile.ZipFile(content := io.BytesIO(location.read())) as archive:
             if max(entry.file_size for entry in archive.infolist()) > 8 * MAX_SIDE**2 + 1024:
@@ -93,7 +96,10 @@ def read_phantom(location: Location) -> dict[str, np.ndarray]:
 
 
 def write_signal(protocol: Protocol, phantom: Location, out: Location, exact: bool) -> tuple[int, ...]:
-    """All trains' lines in acquisition order; one flat row where lines differ in length."""
+    """Simulate one ideal shot, write its signal as `.npy`, and return the signal's shape.
+
+    The shape is (lines of all trains, samples), in the order of acquisition. It is flat if lines differ in length.
+    """
     from models.physics.signal import Phantom, simulate
 
     try:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 from infra.storage import absolute
 
 BUILT_IN_PROTOCOLS = {path.stem: str(path) for path in sorted(Path(__file__).with_name("built_in").glob("*.yaml"))}
+"""The path of each built-in protocol by its name. Adding a file to `built_in/` adds a protocol."""
 
 
 def _protocol_source(source: str) -> str:
@@ -19,3 +20,4 @@ def _protocol_source(source: str) -> str:
 
 
 ProtocolSource = Annotated[str, AfterValidator(_protocol_source)]
+"""The name of a built-in protocol, or the path or URL of a YAML or Pulseq file."""
