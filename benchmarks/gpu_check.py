@@ -16,8 +16,10 @@ from models.mapping.slices import map_slices
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
 from models.physics.protocol import Gradient, Protocol, Pulse, Train
 from models.physics.signal import Phantom, simulate
-from models.recon.network import ReconLoss, ReconSpec, Reconstructor
-from models.recon.sampling import central_band, under_sampled
+from models.recon.cascade import Cascade
+from models.recon.losses import SliceLoss
+from models.recon.network import ReconSpec, Reconstructor
+from models.recon.sampling import Sampling
 from models.recon.volumes import reconstruct
 from models.training.trainer import Trainer
 
@@ -44,12 +46,13 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _check(
-    loss: Any, batch: list[torch.Tensor], apply: Callable[[Any], np.ndarray], device: str
+    loss: Any, batch: list[Any], apply: Callable[[Any], np.ndarray], device: str
 ) -> tuple[Any, dict[str, float]]:
     """Returns the model as tuned for the device."""
     untrained = apply(loss.model.eval())
     trainer = Trainer(loss.to(device).train(), "muon", 1e-3, "constant")
-    losses = [float(trainer.step([each.to(device) for each in batch], 0)) for _ in range(20)]
+    batch = [each.to(device) if torch.is_tensor(each) else each for each in batch]
+    losses = [float(trainer.step(batch, 0)) for _ in range(20)]
     expected, model = apply(deepcopy(loss.model).cpu().eval()), tuned(loss.model, device)
     difference = float(np.linalg.norm(apply(model) - expected) / np.linalg.norm(expected - untrained))
     if not (losses[-1] < losses[0] and difference < TOLERANCE):
@@ -63,18 +66,18 @@ def main(device: str = "cuda") -> None:
     torch.manual_seed(0)
     on_gpu, rng, figures = device != "cpu", np.random.default_rng(0), {}
     t1 = 0.5 + rng.random((3, 32, 64), np.float32)
-    band = central_band(t1.shape, 8, box=False)
-    fast, large = under_sampled(t1, band), rng.random((260, 336, 336) if on_gpu else (3, 48, 48), np.float32)
-    batch = [
-        *(torch.from_numpy(each)[None] for each in (t1, fast)),
-        torch.tensor(band),
-        torch.from_numpy(t1)[None],
-        torch.ones(()),
-    ]
-    for name in ("compact", "dense-unet" if on_gpu else "dense-unet-small"):
-        loss = ReconLoss(Reconstructor(ReconSpec(RECON_NETWORKS[name], 3, "both", keeps_band=True)))
-        model, figures[name] = _check(loss, batch, lambda model: reconstruct(model, t1, fast, band), device)
-        figures[name]["seconds_per_volume"] = _seconds(lambda: reconstruct(model, large, large, (336, 41)))  # noqa: B023
+    large = rng.random((260, 336, 336) if on_gpu else (3, 48, 48), np.float32)
+    sampling, wide = (Sampling.at_ratio(each.shape, 8) for each in (t1, large))
+    fast, window = sampling.zero_filled(t1), torch.from_numpy(t1)[None]
+    dense = ReconSpec(RECON_NETWORKS["dense-unet" if on_gpu else "dense-unet-small"], 3, "both", keeps_band=True)
+    for name, network in {"cascade": Cascade(RECON_NETWORKS["cascade"], 3), "dense-unet": Reconstructor(dense)}.items():
+        model, figures[name] = _check(
+            SliceLoss(network),
+            [window, window, sampling],
+            lambda model: reconstruct(model, t1, fast, sampling).image,
+            device,
+        )
+        figures[name]["seconds_per_volume"] = _seconds(lambda: reconstruct(model, large, large, wide))  # noqa: B023
 
     protocol, disc = _protocol(), np.hypot(*np.ogrid[-128:128, -128:128]) < 80
     kspace = (

@@ -16,12 +16,12 @@ from infra.environment import cores, keep_freed_memory, variables
 from models.engine import tuned
 from models.networks.spec import RECON_NETWORKS
 from models.recon.network import ReconSpec, Reconstructor
-from models.recon.sampling import central_band, under_sampled
+from models.recon.sampling import Sampling
 from models.recon.volumes import reconstruct
 from tasks.bundle import open_bundle
 
 SHAPE = (260, 336, 336)
-BAND = central_band(SHAPE, 8, box=False)
+SAMPLING = Sampling.at_ratio(SHAPE, 8)
 
 
 def _slices(suffix: str, count: int) -> np.ndarray:
@@ -36,15 +36,15 @@ def _cost(network: str, own_allocation: bool) -> dict[str, float]:
     if own_allocation:
         keep_freed_memory()
     count = SHAPE[0] if network == "t2-8x" else 4 * cores() + 2
-    t1, fast = _slices("T1w", count), under_sampled(_slices("T2w", count), BAND)
+    t1, fast = _slices("T1w", count), SAMPLING.zero_filled(_slices("T2w", count))
     model: Any = Reconstructor(ReconSpec(RECON_NETWORKS["dense-unet"], 3, "both", keeps_band=True)).eval()
     if network == "eager":
         model.to(memory_format=torch.contiguous_format).backbone.forward = model.backbone.layers.forward
     else:
         model = open_bundle(network).load() if network == "t2-8x" else tuned(model, "cpu")
-    reconstruct(model, t1[:3], fast[:3], BAND)
+    reconstruct(model, t1[:3], fast[:3], SAMPLING)
     start = time.perf_counter()
-    reconstruct(model, t1, fast, BAND)
+    reconstruct(model, t1, fast, SAMPLING)
     seconds = (time.perf_counter() - start) / (count - 2) * (SHAPE[0] - 2)
     return {"seconds": seconds, "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
 

@@ -6,15 +6,16 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    kind: Literal["dense-unet", "unet", "compact"]
+    kind: Literal["dense-unet", "unet", "compact", "cascade"]
     widths: tuple[int, ...]
     """Channels at each level, from the finest."""
     depth: int
-    """Convolutions per dense block, or residual blocks per level."""
+    """Convolutions per dense block, residual blocks per level, or the stages of a cascade."""
     growth: int = 0
 
 
 RECON_NETWORKS = {
+    "cascade": NetworkSpec("cascade", (48, 64, 96), depth=2),
     "compact": NetworkSpec("compact", (48, 64), depth=1),
     "dense-unet": NetworkSpec("dense-unet", (64,) * 4, depth=5, growth=32),
     "dense-unet-small": NetworkSpec("dense-unet", (64,) * 3, depth=5, growth=16),

@@ -64,12 +64,11 @@ def read_slab(exams: Sequence[Location], depth: int, number: int, piece: int) ->
     return Slab(images, np.column_stack(np.unravel_index(brain[::11], mask.shape)), spacing_mm)
 
 
-class ExamCrops:
+class Crops:
     """Makes the batches of one worker from windows of `depth` consecutive slices, without any augmentation."""
 
-    def __init__(self, exams: Sequence[Location], depth: int, share: Share) -> None:
-        self._depth = depth
-        self._slabs = Stream(partial(read_slab, exams, depth), len(exams), share, CROPS_PER_SLAB, SLABS_PER_EXAM)
+    def __init__(self, slabs: Stream[Slab], depth: int) -> None:
+        self._slabs, self._depth = slabs, depth
 
     def around_brain_voxels(
         self, step: int, rng: np.random.Generator, size: tuple[int, int]
@@ -98,6 +97,14 @@ class ExamCrops:
             first = rng.choice(np.unique(slab.centres[:, 0]))
             _paste(slab.images[:, first : first + self._depth], [n // 2 for n in slab.images.shape[-2:]], window)
         return (windows,)
+
+
+class ExamCrops(Crops):
+    """The crops of prepared exams."""
+
+    def __init__(self, exams: Sequence[Location], depth: int, share: Share) -> None:
+        read = partial(read_slab, exams, depth)
+        super().__init__(Stream(read, len(exams), share, CROPS_PER_SLAB, SLABS_PER_EXAM), depth)
 
 
 def _paste(images: Tensor, centre: Sequence[int], crop: Tensor) -> None:

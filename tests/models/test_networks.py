@@ -14,13 +14,15 @@ from models.mapping.separation import fit_echoes
 from models.networks.backbone import Backbone, has_bfloat16
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
 from models.physics.signal import Phantom, simulate
-from models.recon.augmentation import with_decoys
-from models.recon.network import DETAIL_GAIN, ReconLoss, ReconSpec, Reconstructor, low_pass
-from models.recon.sampling import central_band, under_sampled
+from models.recon.consistency import DETAIL_GAIN
+from models.recon.network import ReconSpec, Reconstructor
+from models.recon.sampling import Sampling
 from models.recon.volumes import reconstruct
 from models.training.muon import orthogonalised
 from models.training.trainer import rate_factor
 from tasks.protocols.loading import load_protocol
+
+THREE_LINES = Sampling.central((16, 16), 3)
 
 
 def disturbed(model):
@@ -43,22 +45,22 @@ def test_sizes_are_near_the_papers(name, millions):
 
 
 @pytest.mark.parametrize("box", [False, True])
-@pytest.mark.parametrize("name", RECON_NETWORKS)
+@pytest.mark.parametrize("name", ["compact", "dense-unet", "dense-unet-small", "unet"])
 def test_the_measured_band_survives_any_network_at_odd_sizes(name, box):
     model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS[name], 3, "both", keeps_band=True)))
     t1, t2 = 1 + torch.rand(2, 1, 3, 21, 45)
-    band = central_band(t2.shape, 8, box)
-    fast = torch.from_numpy(under_sampled(t2.numpy(), band))
-    result = model(t1, fast, band)
-    assert torch.allclose(low_pass(result, band), fast, atol=1e-4) and not torch.allclose(result, fast, atol=1e-4)
+    sampling = Sampling.at_ratio(t2.shape, 8, box)
+    fast = sampling.zero_filled(t2)
+    result = model(t1, fast, sampling).image
+    assert torch.allclose(sampling.low_pass(result), fast, atol=1e-4) and not torch.allclose(result, fast, atol=1e-4)
 
 
 def test_windows_are_averaged_where_they_overlap_and_every_other_is_mirrored():
     model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=False)))
     t1, fast = torch.rand(2, 5, 16, 16)
-    first, third = (model(t1[None, n : n + 3], fast[None, n : n + 3], (16, 3))[0].detach() for n in (0, 2))
-    second = model(t1[None, 1:4].flip(2), fast[None, 1:4].flip(2), (16, 3))[0].detach().flip(1)
-    volume = reconstruct(model, t1.numpy(), fast.numpy(), (16, 3))
+    first, third = (model(t1[None, n : n + 3], fast[None, n : n + 3], THREE_LINES).image[0].detach() for n in (0, 2))
+    second = model(t1[None, 1:4].flip(2), fast[None, 1:4].flip(2), THREE_LINES).image[0].detach().flip(1)
+    volume = reconstruct(model, t1.numpy(), fast.numpy(), THREE_LINES).image
     assert volume[0] == pytest.approx(first[0].numpy(), abs=1e-5)
     assert volume[2] == pytest.approx(((first[2] + second[1] + third[0]) / 3).numpy(), abs=1e-5)
 
@@ -86,24 +88,16 @@ def test_cores_that_share_out_the_batches_give_what_one_does(monkeypatch):
     (t1, fast), before, results = torch.rand(2, 30, 16, 16).numpy(), torch.get_num_threads(), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        results.append(reconstruct(model, t1, fast, (16, 3)))
+        results.append(reconstruct(model, t1, fast, THREE_LINES).image)
         assert torch.get_num_threads() == threads
     torch.set_num_threads(before)
     assert np.array_equal(*results)
 
 
-def test_decoys_cost_caution_times_the_squared_change_that_they_make():
-    t1, fast, t2 = torch.rand(3, 4, 3, 16, 16)
-    spotted = with_decoys(t1[0], torch.ones(3, 16, 16), np.random.default_rng(0))
-    loss = ReconLoss(lambda t1, fast, _: fast + 0.5 * t1, caution=8)
-    plain, both = (loss(each, fast, (16, 3), t2, 1) for each in (t1, torch.cat([t1, spotted[None]])))
-    assert (spotted != t1[0]).any() and torch.isclose(both - plain, 2 * (spotted - t1[0]).square().mean(), rtol=1e-3)
-
-
 def test_a_batch_that_runs_out_of_memory_is_halved():
     model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=True)))
     t1, fast = torch.rand(2, 20, 16, 16).numpy()
-    expected, sizes = reconstruct(model, t1, fast, (16, 3)), []
+    expected, sizes = reconstruct(model, t1, fast, THREE_LINES).image, []
 
     def small_memory(_, inputs):
         sizes.append(len(inputs[0]))
@@ -111,7 +105,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
             raise torch.OutOfMemoryError
 
     model.backbone.register_forward_pre_hook(small_memory)
-    assert reconstruct(model, t1, fast, (16, 3)) == pytest.approx(expected, abs=1e-5) and max(sizes) > 2
+    assert reconstruct(model, t1, fast, THREE_LINES).image == pytest.approx(expected, abs=1e-5) and max(sizes) > 2
 
 
 def test_the_displacement_is_b0_times_the_length_of_the_train():
@@ -183,10 +177,13 @@ def test_the_papers_schedule_drops_tenfold_halfway():
 
 
 def test_perfect_detail_restores_a_sharp_object_whatever_the_network_says_within_the_band():
-    model, band = Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=True)), (1, 15)
+    model, sampling = (
+        Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=True)),
+        Sampling.central((1, 120), 15),
+    )
     truth = torch.zeros(1, 120)
     truth[:, 30:80], truth[:, 86:89], truth[:, 80:86] = 0.5, 1, 0.1
-    fast = low_pass(truth, band).abs()
+    fast = sampling.low_pass(truth).abs()
     for untrained in (-3, 0, 3):
-        error = model.image(DETAIL_GAIN * (truth + untrained), fast, band) - truth
-        assert error.norm() < 0.6 * (fast - low_pass(truth, band)).norm()
+        error = model.image(DETAIL_GAIN * (truth + untrained), fast, sampling) - truth
+        assert error.norm() < 0.6 * (fast - sampling.low_pass(truth)).norm()

@@ -1,7 +1,7 @@
-"""Training batches for the reconstruction, under-sampled as they are drawn."""
+"""The training of a reconstruction. Full exams are under-sampled as their patches are drawn."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,21 +9,32 @@ import torch
 
 from infra.storage import Location
 from models.metrics import psnr
-from models.recon.augmentation import PATCH, Anatomy, training_patch, with_decoys
-from models.recon.network import ReconLoss, Reconstructor, low_pass
-from models.recon.sampling import central_band
-from models.recon.volumes import keep_measured_band, reconstruct
+from models.recon.augmentation import CROP, PATCH, Patches, training_patches
+from models.recon.cascade import Cascade
+from models.recon.losses import COVERAGE, PatchLoss, SliceLoss
+from models.recon.ratios import draw_ratio
+from models.recon.sampling import Sampling
+from models.recon.volumes import ReconModel
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.settings import PreprocessSettings
+from tasks.methods.recon.inference import reconstruct_exam
+from tasks.methods.recon.label_maps import painted_crops
 from tasks.methods.recon.settings import ReconSettings
 from tasks.pictures.exam import exam_sheet
-from tasks.trainer.crops import ExamCrops
+from tasks.trainer.crops import Crops, ExamCrops
 from tasks.trainer.phase import Assessment, Batch, Batches, Phase
 from tasks.trainer.stream import Share
 
-CROP = (192, 192)
 RATIO_SPREAD = (0.85, 1.1)
-DECOY_SHARE = 0.25
+"""A network for one ratio is trained within these factors of it, since a number of lines is whole."""
+DECOY_SHARE = 1 / 6
+PAINTED_SHARE = 1 / 3
+
+
+def _mixed_crops(sources: list[Crops], step: int, rng: np.random.Generator) -> Batch:
+    crops, spacings = zip(*(source.around_brain_voxels(step, rng, CROP) for source in sources), strict=True)
+    order = rng.permutation(sum(map(len, crops)))  # The first ones get decoys.
+    return torch.cat(crops)[order], torch.from_numpy(np.concatenate(spacings)[order])
 
 
 @dataclass(frozen=True)
@@ -32,55 +43,78 @@ class ReconTask:
     preprocess: PreprocessSettings
     training: tuple[Location, ...]
     validation: tuple[Location, ...]
+    label_maps: tuple[Location, ...] = ()
+    validation_label_maps: tuple[Location, ...] = ()
 
     def examples(self) -> int:
         return sum(int(PreparedExam.open(exam).read("mask").any((1, 2)).sum()) for exam in self.training)
 
-    def _batches(self, exams: tuple[Location, ...], share: Share) -> Batches:
-        crops = ExamCrops(exams, self.settings.slices, share)
-        return partial(crops.around_brain_voxels, size=CROP) if self.settings.augment else crops.whole_slices
+    def _batches(self, exams: tuple[Location, ...], label_maps: tuple[Location, ...], share: Share) -> Batches:
+        depth = self.settings.slices
+        if not self.settings.augment:
+            return ExamCrops(exams, depth, share).whole_slices
+        painted = (round(PAINTED_SHARE * share.batch) if exams else share.batch) if label_maps else 0
+        sources = [painted_crops(label_maps, depth, replace(share, batch=painted))] if painted else []
+        if exams:
+            sources.append(ExamCrops(exams, depth, replace(share, batch=share.batch - painted)))
+        return partial(_mixed_crops, sources)
 
-    def _patches(self, batch: Batch, rng: np.random.Generator, generator: torch.Generator) -> Batch:
-        crops, spacings = batch
-        band = central_band(PATCH, self.preprocess.ratio * rng.uniform(*RATIO_SPREAD), self.preprocess.box)
-        centre, patches = np.array([crops.shape[2:]]) // 2, []
-        for crop, spacing in zip(crops.cpu(), spacings, strict=True):
-            thick = np.array([max(spacing[0], 1.31 * spacing.min()), *spacing[1:]])  # A crop has only its own plane.
-            patches.append(training_patch(Anatomy(crop, centre, thick), self.settings.slices, band, rng))
-        t1, fast, t2, weight = torch.stack(patches, 1)
-        repeated = range(math.ceil(DECOY_SHARE * len(crops)) if self.settings.caution else 0)
-        t1 = torch.stack([*t1, *(with_decoys(t1[n], weight[n], rng) for n in repeated)])
-        return t1.to(crops.device), fast.to(crops.device), band, t2.to(crops.device), weight.to(crops.device)
+    def _validation_batches(self, share: Share) -> tuple[Batches | None, int]:
+        """Return the batches of all held-out exams and label maps, and their number."""
+        held_out = len(self.validation) + len(self.validation_label_maps)
+        batches = self._batches(self.validation, self.validation_label_maps, share.for_validation(held_out))
+        return batches if held_out else None, share.validation_steps(held_out)
 
-    def _mirrored(self, batch: Batch, rng: np.random.Generator, generator: torch.Generator) -> Batch:
+    def _patches(
+        self, any_ratio: bool, batch: Batch, rng: np.random.Generator, generator: torch.Generator
+    ) -> tuple[Patches, Sampling]:
+        crops, spacing_mm = batch
+        ratio = draw_ratio(rng) if any_ratio else self.preprocess.ratio * rng.uniform(*RATIO_SPREAD)
+        sampling = Sampling.at_ratio(PATCH, ratio, self.preprocess.box)
+        decoyed = math.ceil(DECOY_SHARE * len(crops)) if self.settings.caution else 0
+        return training_patches(crops, spacing_mm, sampling, decoyed, generator), sampling
+
+    def _mirrored_slices(self, batch: Batch, rng: np.random.Generator, generator: torch.Generator) -> Batch:
         t1, t2, _ = torch.stack([window.flip(2) if rng.random() < 0.5 else window for window in batch[0].float()], 1)
-        band = central_band(t2.shape, self.preprocess.ratio, self.preprocess.box)
-        return t1, low_pass(t2, band).abs(), band, t2, 1.0
+        return t1, t2, Sampling.at_ratio(t2.shape, self.preprocess.ratio, self.preprocess.box)
 
-    def phases(self, model: Reconstructor, share: Share) -> list[Phase]:
-        held_out = len(self.validation)
+    def phases(self, model: ReconModel, share: Share) -> list[Phase]:
+        validation, validation_steps = self._validation_batches(share)
+        augments = self.settings.augment
         phase = Phase(
             name="reconstruction",
             until=1.0,
-            objective=ReconLoss(model, self.settings.caution),
-            batches=self._batches(self.training, share),
-            augment=self._patches if self.settings.augment else self._mirrored,
-            validation=self._batches(self.validation, share.for_validation(held_out)) if held_out else None,
-            validation_steps=share.validation_steps(held_out),
+            objective=PatchLoss(model, self.settings.caution) if augments else SliceLoss(model),
+            batches=self._batches(self.training, self.label_maps, share),
+            augment=partial(self._patches, isinstance(model, Cascade)) if augments else self._mirrored_slices,
+            validation=validation,
+            validation_steps=validation_steps,
         )
         return [phase]
 
-    def calibrate(self, model: Reconstructor) -> None:
-        """A reconstruction carries only its weights."""
+    @torch.no_grad()
+    def calibrate(self, model: ReconModel) -> None:
+        """Scale the intervals so that they cover 90% of the brain in held-out patches, if there are any."""
+        batches, steps = self._validation_batches(Share(self.settings.seed, self.settings.batch))
+        if not isinstance(model, Cascade) or batches is None:
+            return
+        needed = []
+        for step in range(steps):
+            rng, generator = np.random.default_rng(step), torch.Generator(model.device).manual_seed(step)
+            batch = [each.to(model.device) for each in batches(step, rng)]
+            patches, sampling = self._patches(True, batch, rng, generator)
+            image, half_width = model(patches.t1[: len(patches.fast)], patches.fast, sampling)
+            needed.append(((image - patches.noisy_t2).abs() / half_width)[patches.brain > 0][::5].cpu().numpy())
+        model.calibration *= float(np.quantile(np.concatenate(needed), COVERAGE))
 
-    def assess(self, model: Reconstructor) -> Assessment:
+    def assess(self, model: ReconModel) -> Assessment:
+        """Reconstruct every held-out exam as `infer` does, or one training exam if none is held out."""
+        keeps_band = self.settings.keep_band and self.preprocess.recipe == "default"
         gains, picture = [], b""
         for exam in map(PreparedExam.open, self.validation or self.training[:1]):
-            fast, truth, brain = exam.levelled("fast"), exam.levelled("t2"), exam.read("mask")
-            result = reconstruct(model, exam.levelled("t1"), fast, exam.band)
-            if model.spec.keeps_band and self.preprocess.recipe == "default":
-                keep_measured_band(result, fast, exam.band)
-            gains.append(psnr(result.clip(0), truth, brain) - psnr(fast, truth, brain))
-            picture = picture or exam_sheet(exam, {"Fast T2w": fast, "Result": result}, truth)
+            result = reconstruct_exam(model, exam, keeps_band)
+            truth, brain = exam.read("t2") * exam.read("gain"), exam.read("mask")
+            gains.append(psnr(result.image, truth, brain) - psnr(result.zero_filled, truth, brain))
+            picture = picture or exam_sheet(exam, {"Fast T2w": result.zero_filled, "Result": result.image}, truth)
         gain = float(np.mean(gains))
         return Assessment("zero-filling", gain > 0, {"validation_gain_db": gain} if self.validation else {}, picture)
