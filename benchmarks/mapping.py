@@ -13,7 +13,7 @@ from models.mapping.slices import map_slices
 from models.metrics import TISSUE_LIMIT, map_errors
 from tasks.bundle import open_bundle
 from tasks.methods.mapping.scoring import score_maps
-from tasks.simulated_set import Dataset, open_dataset
+from tasks.simulated_set import SimulatedSet, open_simulated_set
 from tasks.synthesis.scanner import grid_for, scan
 from tasks.synthesis.settings import Nonidealities
 from tasks.synthesis.tissue import Tissue, pose, vary_contrast
@@ -26,10 +26,10 @@ SCANNER = Nonidealities.model_validate(NOISE)
 TUBES_MS = (20, 30, 40, 50, 65, 80, 100, 120, 145, 180, 240, 300)
 
 
-def _unseen(out: Path, protocol: str) -> Dataset:
+def _unseen(out: Path, protocol: str) -> SimulatedSet:
     section = {"protocol": protocol, "samples": 150, "templates": str(data() / "ms-1mm"), "nonidealities": NOISE}
     stages(out.parent / f"unseen/{protocol}", simulate=section | {"phantom_share": 0, "seed": 1})
-    return open_dataset(locate(out.parent / f"unseen/{protocol}/simulated"))
+    return open_simulated_set(locate(out.parent / f"unseen/{protocol}/simulated"))
 
 
 def _on_real_slice(out: Path, model: str) -> dict[str, float]:
@@ -82,7 +82,7 @@ def baseline(out: Path) -> dict[str, Any]:
     return figures
 
 
-def _unfamiliar_scans(unseen: Dataset) -> tuple[np.ndarray, ...]:
+def _unfamiliar_scans(unseen: SimulatedSet) -> tuple[np.ndarray, ...]:
     """Scans with a striped, rimmed lesion; the same with a spike and a lost line; truth, lesion and brain."""
     cases, grid = [], grid_for(unseen.protocol)
     x, y = np.ix_(*(np.arange(size) - size // 2 for size in grid))

@@ -33,7 +33,7 @@ from tasks.observer import Observer
 from tasks.preprocess.stage import prepare, preprocess
 from tasks.protocols.loading import load_protocol
 from tasks.runner import Run
-from tasks.simulated_set import MANIFEST, Dataset, open_dataset
+from tasks.simulated_set import MANIFEST, SimulatedSet, open_simulated_set
 from tasks.status import SETTLE, Row
 from tasks.train.stage import mapping_plan, recon_plan, train
 
@@ -95,8 +95,8 @@ class _Stages:
                 self.run.skip(SETTLE, exam, f"it has a file younger than {self.config.settle_minutes:g} minutes")
         return replace(cohort, exams=[exam for exam in cohort.exams if exam.subject not in young])
 
-    def dataset(self, root: Location) -> Dataset:
-        data = open_dataset(root)
+    def dataset(self, root: Location) -> SimulatedSet:
+        data = open_simulated_set(root)
         self.run.engines.must_see(root / MANIFEST)
         return data
 

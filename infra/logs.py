@@ -2,18 +2,15 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-from infra.errors import InputError, StorageError
-from infra.storage import Location
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 MAX_ENTRIES = 20_000
 LOG = logging.getLogger("quickmri")
 LOG.setLevel(logging.INFO)
 
 
-class _Latest(logging.Handler):
+class _LatestEntries(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self.entries: deque[str] = deque(maxlen=MAX_ENTRIES)
@@ -24,14 +21,13 @@ class _Latest(logging.Handler):
 
 
 @contextmanager
-def logged_to(location: Location) -> Iterator[None]:
-    """The file is written at the end, since a bucket cannot be appended to."""
-    logging.getLogger().addHandler(handler := _Latest())
+def captured_log(store: Callable[[str], None]) -> Iterator[None]:
+    """Collect the log, and give its text to `store` at the end, since a bucket cannot be appended to."""
+    logging.getLogger().addHandler(handler := _LatestEntries())
     logging.captureWarnings(True)
     try:
         yield
     finally:
         logging.captureWarnings(False)
         logging.getLogger().removeHandler(handler)
-        with suppress(InputError, StorageError):  # Whatever else failed to be written has been reported.
-            location.write("".join(handler.entries).encode(errors="backslashreplace"))
+        store("".join(handler.entries))

@@ -223,10 +223,3 @@ def image_bytes(image: nib.Nifti1Image) -> bytes:
     # Noisy floats have no repeats to find, and run-length coding packs the background three times faster.
     packer = zlib.compressobj(1, wbits=31, strategy=zlib.Z_RLE)
     return packer.compress(image.to_bytes()) + packer.flush()
-
-
-def write_image(
-    location: Location, voxels: np.ndarray, affine: np.ndarray, units: int = 2, oriented: bool = True
-) -> None:
-    """Write a `.nii.gz` file that has no source image, in the scanner's coordinates."""
-    location.write(image_bytes(make_image(voxels, Geometry(affine.tolist(), units, oriented))))

@@ -1,70 +1,64 @@
-"""Completion records. Work is finished only when its record exists and lists outputs that are unchanged."""
+"""Records: for each piece of work, the files that quickmri wrote for it. `infra.ownership` keeps them."""
 
 import hashlib
 import json
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from infra.errors import InputError
 from infra.storage import Location
 
-FORMAT = 1
+FORMAT = 2
+UNVOUCHED = "?"
 
 
 def digest(*parts: object) -> str:
-    """A key for JSON-like values."""
+    """Return a short key for JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def require_format(found: object, expected: int, where: Location) -> None:
-    if found != expected:
-        raise InputError(f"{where} has format {found}, and this release reads format {expected}")
+def require_format(found: object, newest: int, where: Location) -> None:
+    """Refuse a stored format that this release does not know. It reads every format up to the newest."""
+    if found not in range(1, newest + 1):
+        raise InputError(f"{where} has format {found}, and this release reads formats up to {newest}")
+
+
+class Written(NamedTuple):
+    """One file as quickmri left it."""
+
+    identity: str
+    fingerprint: str
+    """It starts with `UNVOUCHED` for a file of an earlier release that somebody may have changed since."""
 
 
 @dataclass(frozen=True)
 class Record:
-    key: str
-    outputs: dict[str, str]
-    """Identities by path, relative to the stage's root."""
-    figures: dict[str, Any] = field(default_factory=dict)
-    paths: list[str] = field(default_factory=list)
-    """The files and folders that hold the outputs."""
-    format: int = FORMAT
+    outputs: dict[str, Written] = field(default_factory=dict)
+    """The files by their paths, relative to the folder that the record lies in."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """What the stage wants to know again on its next run."""
+    pending: dict[str, list[str]] = field(default_factory=dict)
+    """The fingerprints of files that were about to be written. Work is finished only when none are left."""
 
-    def write(self, location: Location) -> None:
-        location.write_json(asdict(self))
+    def fingerprints(self, path: str) -> set[str]:
+        """Return the fingerprints of all that quickmri may have put at a path."""
+        return {*self.pending.get(path, ()), *([self.outputs[path].fingerprint] if path in self.outputs else ())}
 
-    def intact(self, listing: dict[str, str]) -> bool:
-        return all(listing.get(path) == identity for path, identity in self.outputs.items())
+    @property
+    def paths(self) -> set[str]:
+        return self.outputs.keys() | self.pending.keys()
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": FORMAT, **vars(self)}).encode()
 
 
 def read_record(location: Location) -> Record | None:
-    """A damaged record counts as none, so that its work is redone."""
+    """Return a record. A missing or damaged one gives None, and its files then count as somebody else's."""
     try:
-        record = Record(**location.read_json())
-    except (InputError, TypeError):
+        stored = location.read_json()
+        found = stored["format"]
+    except (InputError, KeyError, TypeError):
         return None
-    require_format(record.format, FORMAT, location)
-    return record
-
-
-def read_records(folder: Location, names: Iterable[str] | None = None) -> dict[str, Record]:
-    """The records in a folder by name: all, or those of `names` that exist."""
-    present = {path.removesuffix(".json") for path in folder.files() if path.endswith(".json")}
-    wanted = sorted(present if names is None else present.intersection(names))
-    with ThreadPoolExecutor(16) as pool:
-        records = pool.map(lambda name: read_record(folder / f"{name}.json"), wanted)
-    return {name: record for name, record in zip(wanted, records, strict=True) if record}
-
-
-def identities(root: Location, paths: Iterable[str]) -> dict[str, str]:
-    """What is stored now at each path; a folder stands for all the files in it."""
-    found = {}
-    for path in paths:
-        if identity := (root / path).identity():
-            found[path] = identity
-        else:
-            found |= {f"{path}/{name}": identity for name, identity in (root / path).files().items()}
-    return found
+    require_format(found, FORMAT, location)
+    outputs = {path: Written(*written) for path, written in stored["outputs"].items()}
+    return Record(outputs, stored["details"], stored["pending"])

@@ -19,13 +19,13 @@ def _cell(value: object) -> str:
     return f"'{text}" if isinstance(value, str) and text[0] in "=+-@" else text
 
 
-def write_table(location: Location, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
-    """Write a TSV file with one line for each row. An empty cell becomes `n/a`, as BIDS asks."""
+def table_bytes(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
+    """Return a TSV file with one line for each row. An empty cell becomes `n/a`, as BIDS asks."""
     text = io.StringIO()
     writer = csv.writer(text, delimiter="\t", lineterminator="\n")
     writer.writerow(columns)
     writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
-    location.write(text.getvalue().encode())
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def read_text(location: Location, limit: int = MAX_BYTES) -> str:
@@ -46,5 +46,5 @@ def split_rows(text: str, delimiter: str) -> Iterator[list[str]]:
 
 
 def read_table(location: Location) -> list[dict[str, str]]:
-    """Read a table that `write_table` wrote."""
+    """Read a table that `table_bytes` made."""
     return list(csv.DictReader(io.StringIO(read_text(location)), delimiter="\t"))

@@ -1,83 +1,105 @@
-"""OUT as a BIDS derivative dataset."""
+"""OUT as a BIDS derivative dataset: its description, and the names and sidecars of its images."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from infra.errors import InputError
-from infra.records import digest
-from infra.storage import Location
+from infra.ownership import STALE, OwnedFolder
+from infra.storage import Location, json_bytes
 from infra.version import __version__
-from tasks.cohort.scans import Scan
+from tasks.quality import Judgement
+from tasks.runner.items import Item, Product, Selection
+
+if TYPE_CHECKING:
+    import nibabel as nib
 
 DESCRIPTION = "dataset_description.json"
-_NOT_BIDS = (
-    "status.tsv",
-    "*.log",
-    "*.png",
-    "*.html",
-    "figures",
-    "work",
-    "recon",
-    "mapping",
-    "simulated",
-    "evaluation",
-    "cohort",
+IGNORED = ".bidsignore"
+NOT_BIDS = (
+    *("status.tsv", "*.log", "*.png", "*.html", "figures", "work"),
+    *("recon", "mapping", "simulated", "evaluation", "cohort", STALE),
 )
 
 
 @dataclass(frozen=True)
-class Derivatives:
-    root: Location
-    cohort: Location
+class ResultImage:
+    image: "nib.Nifti1Image"
+    metadata: Mapping[str, Any]
+    """What its sidecar says besides its sources and its doubts."""
 
-    def __post_init__(self) -> None:
-        self.description()
 
-    @property
-    def _link(self) -> str:
-        """Several cohorts can feed one OUT, so each has a name of its own."""
-        return f"raw{digest(self.cohort.url)[:6]}"
+def _stem(item: Item[Any], ending: str) -> str:
+    session = f"ses-{item.session}/" * bool(item.session)
+    return f"sub-{item.subject}/{session}anat/{item.name}_{ending}"
 
-    def description(self) -> dict[str, Any]:
-        if not (self.root / DESCRIPTION).identity():
-            return {}
-        found = (self.root / DESCRIPTION).read_json()
-        if not isinstance(found, dict) or found.get("GeneratedBy", [{}])[0].get("Name") != "quickmri":
-            raise InputError(f"{self.root} holds a dataset that quickmri did not make; choose another OUT")
-        return found
 
-    def models(self) -> dict[str, str]:
-        """The weights behind each kind of result here."""
-        return dict(self.description().get("Models", {}))
+def _picture_path(item: Item[Any], ending: str) -> str:
+    return f"figures/{item.name}_{ending}.jpg"
 
-    def write_description(self, models: Mapping[str, str] | None = None) -> None:
-        before = self.description()
-        after = {
-            "Name": "quickmri results",
-            "BIDSVersion": "1.10.0",
-            "DatasetType": "derivative",
-            "GeneratedBy": [{"Name": "quickmri", "Version": __version__}],
-            "DatasetLinks": before.get("DatasetLinks", {}) | {self._link: self.cohort.uri},
-            "Models": before.get("Models", {}) | dict(models or {}),
-        }
-        if after != before:
-            (self.root / ".bidsignore").write("".join(f"{name}\n" for name in _NOT_BIDS).encode())
-            (self.root / DESCRIPTION).write_json(after)
 
-    def describe(self, stem: str, sources: Iterable[Scan], metadata: Mapping[str, Any]) -> list[str]:
-        """Write an image's sidecar, and return the paths of both."""
-        uris = [
-            f"bids:{self._link}:{quote(scan.location.url.removeprefix(self.cohort.url).lstrip('/'))}"
-            if self.cohort.holds(scan.location)
-            else scan.location.uri
-            for scan in sources
-        ]
-        (self.root / f"{stem}.json").write_json({"Sources": uris, "QuickmriVersion": __version__, **metadata})
-        return [f"{stem}.nii.gz", f"{stem}.json"]
+def expected_files(item: Item[Any], endings: Iterable[str], picture: str) -> list[str]:
+    """Return the paths of an item's images, such as `desc-recon_T2w`, of their sidecars and of its picture."""
+    images = [f"{_stem(item, ending)}{extension}" for ending in endings for extension in (".nii.gz", ".json")]
+    return [*images, _picture_path(item, picture)]
 
-    def illustrate(self, stem: str, picture: bytes) -> str:
-        """Store an image's picture for the report, and return its path."""
-        (self.root / (path := f"figures/{stem.rpartition('/')[2]}.jpg")).write(picture)
-        return path
+
+def derivative_product(
+    item: Item[Any], link: str, images: Mapping[str, ResultImage], judgement: Judgement, picture: tuple[str, bytes]
+) -> Product:
+    """Return an item's images with their sidecars, and its picture. `link` is the cohort's name in the sidecars."""
+    from infra.nifti import image_bytes
+
+    judgement, files = item.judged(judgement), {}
+    sources = [f"bids:{link}:{quote(scan.bids_path)}" if scan.bids_path else scan.public_name for scan in item.scans]
+    for ending, result in images.items():
+        sidecar = {"Sources": sources, "QuickmriVersion": __version__, "Doubts": judgement.doubts, **result.metadata}
+        files[f"{_stem(item, ending)}.nii.gz"] = image_bytes(result.image)
+        files[f"{_stem(item, ending)}.json"] = json_bytes(sidecar)
+    path = _picture_path(item, picture[0])
+    return Product(files | {path: picture[1]}, judgement, picture=path, optional=[path])
+
+
+def _description(root: Location) -> tuple[bytes | None, dict[str, Any]]:
+    if not (root / DESCRIPTION).exists():
+        return None, {}
+    content = (root / DESCRIPTION).read()
+    try:
+        found = json.loads(content)
+        if any(maker["Name"] == "quickmri" for maker in found["GeneratedBy"][:1]):
+            return content, found
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{root / DESCRIPTION} describes a dataset that quickmri did not make; choose another OUT")
+
+
+def _ignores_all(root: Location) -> bool:
+    return bool((root / IGNORED).identity()) and {name.encode() for name in NOT_BIDS} <= set((root / IGNORED).read().split())
+
+
+def require_own_dataset(out: OwnedFolder) -> None:
+    """Refuse an OUT whose description or `.bidsignore` is somebody else's."""
+    _description(out.root)
+    if not _ignores_all(out.root):
+        try:
+            out.require_replaceable(IGNORED)
+        except InputError as error:
+            raise InputError(f"{error}. To keep it, add these lines to it: {' '.join(NOT_BIDS)}") from None
+
+
+def describe_dataset(out: OwnedFolder, selection: Selection, models: Mapping[str, str]) -> None:
+    """Add a cohort, and the model behind each kind of result, to OUT's description. The user's own keys stay."""
+    content, before = _description(out.root)
+    links = {selection.link: selection.cohort.root.uri} if selection.place == selection.cohort.root else {}
+    after = {"Name": "quickmri results", "BIDSVersion": "1.10.0", "DatasetType": "derivative"} | before
+    after |= {
+        "GeneratedBy": [{"Name": "quickmri", "Version": __version__}, *before.get("GeneratedBy", [])[1:]],
+        "DatasetLinks": before.get("DatasetLinks", {}) | links,
+        "Models": before.get("Models", {}) | dict(models),
+    }
+    if not _ignores_all(out.root):
+        out.store_file(IGNORED, "".join(f"{name}\n" for name in NOT_BIDS).encode())
+    if after != before:
+        out.amend(DESCRIPTION, content, json_bytes(after))

@@ -13,7 +13,7 @@ from infra.records import require_format
 from infra.storage import Location, size_of
 from models.physics.protocol import Protocol
 
-FORMAT = 1
+FORMAT = 2
 SHARD = 50
 STORE = "samples.zarr"
 MANIFEST = "simulation.json"
@@ -26,10 +26,12 @@ class Template:
     key: str
     slices: int
     validation: bool
+    format_1_key: str = ""
+    """The key by which a bundle of format 1 knows this template, if that is another."""
 
 
 @dataclass(frozen=True)
-class Dataset:
+class SimulatedSet:
     root: Location
     key: str
     samples: int
@@ -37,6 +39,8 @@ class Dataset:
     templates: tuple[Template, ...]
     """Sample i takes template i modulo their number."""
     description: dict[str, Any]
+    manifest_file: dict[Location, str]
+    """The manifest with its identity, by which a training notices that the set was replaced meanwhile."""
     left_out: frozenset[str] = frozenset()
     """Subjects that are for neither training nor validation."""
 
@@ -55,17 +59,17 @@ class Dataset:
         return self.arrays.read(name, indices)
 
 
-def open_dataset(root: Location) -> Dataset:
-    if not (root / MANIFEST).identity():
+def open_simulated_set(root: Location) -> SimulatedSet:
+    if not (identity := (root / MANIFEST).identity()):
         raise InputError(f"{root} holds no finished simulation; run `quickmri simulate` on it to the end")
-    manifest = (root / MANIFEST).read_json()
+    manifest, manifest_file = (root / MANIFEST).read_json(), {root / MANIFEST: identity}
     require_format(manifest.get("format"), FORMAT, root / MANIFEST)
     # A missing chunk would read as zeros. Sizes, unlike identities, survive a copy to another place.
-    stored = {path: str(size_of(identity)) for path, identity in (root / STORE).files().items()}
+    stored = {path: str(size_of(found)) for path, found in (root / STORE).files().items()}
     for path, size in manifest["files"].items():
         if stored.get(path) != size:
             raise InputError(f"{root / STORE / path} is missing or damaged; run `quickmri simulate` again")
     templates = tuple(Template(**template) for template in manifest["templates"])
     description = {"samples": manifest["samples"], "templates": len(templates), "settings": manifest["settings"]}
     protocol = Protocol.from_json(manifest["protocol"])
-    return Dataset(root, manifest["key"], manifest["samples"], protocol, templates, description)
+    return SimulatedSet(root, manifest["key"], manifest["samples"], protocol, templates, description, manifest_file)

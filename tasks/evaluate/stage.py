@@ -1,96 +1,82 @@
-"""The evaluation of a given bundle, always with the baseline beside it."""
+"""The evaluation stages. Each model's scores have records of their own, and the tables are made from all of them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from infra.errors import InputError
 from infra.records import digest
-from infra.storage import Location, locate
-from models.networks.spec import RECON_NETWORKS
-from tasks.anatomy.settings import PreprocessSettings
-from tasks.bundle import Bundle
-from tasks.cohort.scans import Cohort, Exam
-from tasks.evaluate.tables import write_map_table, write_recon_tables
-from tasks.infer.actors import ModelUser
-from tasks.methods.recon.scoring import Case, ScoreExam, lesion_masks
-from tasks.preprocess.stage import prepare
-from tasks.protocols.comparison import same_timing
-from tasks.report import methods
-from tasks.runner import Item, Produced, Run, Stage
-from tasks.simulated_set import Dataset
-
-VERSION = 1
-MAX_SAMPLES = 1000
+from infra.storage import Location
+from infra.tables import table_bytes
+from tasks.methods.bundle import Bundle
+from tasks.methods.method import ScoreRows, opened
+from tasks.methods.options import EvaluateSettings
+from tasks.methods.registry import method_named
+from tasks.quality import Judgement
+from tasks.runner.items import Item, Product, Selection, Stage
+from tasks.runner.planning import completions
+from tasks.runner.run import Run
 
 
-@dataclass(frozen=True)
-class ScoreSamples(ModelUser):
-    out: Location
-    folder: str = "figures"
-
-    def __call__(self, item: Item[tuple[Dataset, np.ndarray]]) -> Produced:
-        from tasks.methods.mapping.scoring import samples_sheet, score_maps
-
-        picture = f"{self.folder}/samples.jpg"
-        with self.model() as model:
-            (self.out / picture).write(samples_sheet(model, *item.job))
-            return Produced([picture], {"rows": score_maps(model, *item.job)})
+def _score(bundle: Bundle[Any], labels: Mapping[str, Any], item: Item[Any]) -> Product:
+    scores, (picture,) = bundle.method.score(bundle, item.job, opened(item.prepared)), item.outputs
+    return Product(
+        {picture: scores.picture},
+        scores.judgement + Judgement(doubts=[f"its model has a doubt: {each}" for each in bundle.card.training.doubts]),
+        {"rows": [row | dict(labels) for row in scores.rows]},
+        picture=picture,
+        exhibits={} if item.subject or "fold" in labels else {picture: f"Test cases of {labels['model']}"},
+        optional=[picture],
+    )
 
 
-def cases(run: Run, cohort: Cohort, preprocess: PreprocessSettings, lesions: str | None) -> list[Item[Case]]:
-    """The cohort's full exams, preprocessed, with their lesion masks."""
-    masks = lesion_masks(locate(lesions) if lesions else cohort.root)
-    if lesions and not masks:
-        raise InputError(f"{lesions} holds no sub-*_*lesion*.nii[.gz]")
-    items = []
-    for item in prepare(run, cohort, preprocess, "full"):
-        own = masks.get(Exam(item.subject, item.session).name, {})
-        key = digest(VERSION, item.key, list(own.values()))
-        items.append(Item(item.name, Case(item.job, own), key, own, item.subject, item.session))
-    return items
+def scoring_stage(
+    bundle: Bundle[Any],
+    data: Any,
+    selection: Selection | None,
+    settings: EvaluateSettings,
+    out: Location,
+    labels: Mapping[str, Any] | None = None,
+) -> Stage[Any]:
+    """Return the stage that scores one model. A fold's `labels` name its cross-validation in place of the model."""
+    cases = bundle.method.test_cases(data, bundle, settings)
+    # The same model at another sampling gives other scores, which stand beside the first ones.
+    key = digest(bundle.key, sorted({case.settings for case in cases if isinstance(case, Item)}))[:8]
+    entries = [
+        replace(case, outputs=[f"figures/{case.name}_{key}_scores.jpg"], state=digest(case.state, labels))
+        if isinstance(case, Item)
+        else case
+        for case in cases
+    ]
+    return Stage(
+        "evaluate",
+        f"scores-{bundle.card.task}-{key}",
+        partial(_score, bundle, labels or {"model": bundle.label}),
+        "ray-gpu",
+        out,
+        entries,
+        what=f"scores of {bundle.label}",
+        selection=selection,
+        model=bundle.key,
+        overwrite=settings.overwrite,
+        renew=settings.overwrite,
+        description=bundle.method.describe(bundle.card) + " Scores are cross-validated by subject." * bool(labels),
+    )
 
 
-def variant_of(card: dict[str, Any]) -> dict[str, Any]:
-    names = (name for name, spec in RECON_NETWORKS.items() if list(spec.widths) == list(card["network"]["widths"]))
-    return {
-        "network": next(names, card["network"]["kind"]),
-        "inputs": card["inputs"],
-        "ratio": card["preprocess"]["ratio"],
+def _tabulate(method: str, item: Item[ScoreRows]) -> Product:
+    tables, titles = method_named(method).tables(item.job), method_named(method).table_titles
+    files = {
+        name: table_bytes(list(dict.fromkeys(column for row in rows for column in row)), rows)
+        for name, rows in tables.items()
+        if rows
     }
+    return Product(files, exhibits={name: title for name, title in titles.items() if name in files})
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    run: Run
-    bundle: Bundle
-    out: Location
-
-    def _rows(self, process: Any, items: list[Item[Any]]) -> list[dict[str, Any]]:
-        self.run.describe(methods.model(self.bundle.card))
-        stage = Stage(
-            "evaluate", process, "ray-gpu", self.out, self.run.records_for(f"evaluate-{self.bundle.task}", self.out)
-        )
-        records = self.run.execute(stage, [replace(item, key=digest(item.key, self.bundle.key)) for item in items])
-        return [row for name in sorted(records) for row in records[name].figures.get("rows", ())]
-
-    def on_cohort(self, cohort: Cohort, lesions: str | None) -> None:
-        rows = self._rows(ScoreExam(self.bundle, self.out), cases(self.run, cohort, self.bundle.preprocess, lesions))
-        if rows and not self.run.options.dry_run:
-            variant = variant_of(self.bundle.card)
-            write_recon_tables(self.run, self.out, [row | variant for row in rows], variant)
-
-    def on_samples(self, data: Dataset) -> None:
-        """On the samples whose templates the model was not trained on."""
-        if not same_timing(data.protocol, self.bundle.protocol):
-            raise InputError(f"{data.root} is {data.protocol.name}, and the model is for {self.bundle.protocol.name}")
-        trained = self.bundle.card["training"]["template_keys"]
-        if not len(indices := data.where(lambda template: template.key not in trained)[:MAX_SAMPLES]):
-            raise InputError(f"the model was trained on every template of {data.root}")
-        rows = self._rows(
-            ScoreSamples(self.bundle, self.out), [Item("samples", (data, indices), digest(VERSION, data.key))]
-        )
-        if rows and not self.run.options.dry_run:
-            write_map_table(self.run, self.out, rows)
-            self.run.exhibit("Unseen simulated scans", self.out / "figures/samples.jpg")
+def tables_stage(run: Run, method: str, out: Location) -> Stage[ScoreRows]:
+    """Return the stage that tabulates every score of a method in `out`, whichever run made it."""
+    scored = completions(run.folder(out), lambda group: group.startswith(f"scores-{method}-"))
+    rows = [row for _, each in sorted(scored.items()) for row in each.facts["rows"]]
+    item = Item(method, rows, state=digest(rows), outputs=list(method_named(method).table_titles))
+    return Stage("tables", "tables", partial(_tabulate, method), "inline", out, [item])

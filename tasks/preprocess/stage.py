@@ -1,83 +1,59 @@
-"""The preprocessing stage: which scans to prepare, and their export as BIDS derivatives."""
+"""The preprocessing stage. It fills the work area, where an exam is known by its content and its settings alone."""
 
-from typing import Literal
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location
-from tasks.anatomy.prepared import PreparedExam
-from tasks.anatomy.settings import PreprocessSettings
-from tasks.cohort import pairing
-from tasks.cohort.pairing import Pair
-from tasks.cohort.scans import Cohort, Exam, Scan, files_of
-from tasks.derivatives import Derivatives
-from tasks.preprocess.worker import Export, Prepare, store_path
-from tasks.report import methods
-from tasks.runner import Item, Run, Stage
+from tasks.anatomy.requests import Preparation
+from tasks.anatomy.settings import VERSION
+from tasks.runner.contents import UNREADABLE, place_of
+from tasks.runner.items import Item, Product, Stage
+from tasks.runner.planning import Plan
+from tasks.runner.run import Run
 
-VERSION = 2
-Wanted = Literal["full", "fast", "both"]
+GROUP = "preprocess"
 
 
-def _t2_scans(exam: Exam, wanted: Wanted) -> list[Scan]:
-    """Empty for an exam that is meant for mapping."""
-    full, fast = pairing.anatomy(exam, "T2w"), pairing.fast_scans(exam)
-    scans = {"full": full, "fast": fast, "both": full + fast}[wanted]
-    if scans or (pairing.moled_scans(exam) and not full + fast):
-        return scans
-    if full:
-        raise InputError(f"{exam.name} has no acq-fast T2w; to under-sample its full T2w, give --retrospective")
-    raise InputError(f"{exam.name} has no {'full ' * bool(fast)}T2w")
+def _store(item: Item[Preparation]) -> str:
+    return f"{GROUP}/{item.name}.zarr"
 
 
-def _items(
-    run: Run, cohort: Cohort, settings: PreprocessSettings, wanted: Wanted, allow_missing_t1: bool
-) -> list[Item[Pair]]:
-    items = []
-    for exam in cohort.exams:
-        with run.examining("preprocess", exam):
-            if not (scans := _t2_scans(exam, wanted)):
-                run.skip("preprocess", exam, "it has MOLED scans and no T2w")
-            for name, files in pairing.by_stem(pairing.preferred(scans, settings.prefer)).items():
-                with run.examining("preprocess", exam, name):
-                    pair = pairing.pair(exam, pairing.only(files), settings.prefer, allow_missing_t1)
-                    inputs = files_of(*pair.scans)
-                    named = [(location.name, identity) for location, identity in inputs.items()]
-                    key = digest(VERSION, named, _effective(settings))
-                    items.append(Item(name, pair, key, inputs, exam.subject, exam.session))
-    return items
+def _prepare(item: Item[Preparation]) -> Product:
+    from infra.arrays import group_files
+
+    description, arrays = item.job.carry_out()
+    files = group_files(_store(item), arrays, description.model_dump(mode="json"))
+    # Of the stores that were made from one file with the same settings, `clean` keeps the latest.
+    facts = {"source": digest(place_of(item.job.pair.t2.location), item.settings, bool(item.job.full)), "time": time.time()}
+    return Product(files, description.figures.judge(item.job.pair.t2.location), facts)
 
 
-def _effective(settings: PreprocessSettings) -> dict[str, object]:
-    return settings.model_dump(mode="json", exclude={"prefer"}) | {"ratio": float(settings.ratio)}
+def _keyed(run: Run, need: Item[Preparation]) -> Item[Preparation]:
+    """With its key in its name, a store that another run is reading is never written over."""
+    # A rehearsal reads no scan for the sake of a cache. An exam that it does not know is simply planned.
+    content = run.contents.fingerprints(need.inputs) if not run.rehearsing or run.contents.knows(need.inputs) else None
+    if content and UNREADABLE in content:  # Should a worker manage to read it, its store must serve no other exam.
+        content = [str(time.time_ns())]
+    key = digest(VERSION, need.settings, content, [(scan.suffix, scan.implied) for scan in need.scans])
+    return replace(need, name=f"{need.name}-{key}", doubts=())
 
 
-def prepare(
-    run: Run, cohort: Cohort, settings: PreprocessSettings, wanted: Wanted, allow_missing_t1: bool = False
-) -> list[Item[PreparedExam]]:
-    """Bring a cohort's scans into the work area, and return those that are there as items for the next stage."""
-    run.describe(methods.preprocessing(settings))
-    items = _items(run, cohort, settings, wanted, allow_missing_t1)
-    records = run.work / f"records/preprocess-{digest(cohort.root.url, _effective(settings))[:8]}"
-    with run.alone_in(run.work):  # Runs with different OUTs can share these stores.
-        finished = run.execute(Stage("preprocess", Prepare(run.work, settings), "dask", run.work, records), items)
-    return [
-        Item(
-            item.name,
-            PreparedExam(item.name, item.key, item.job, run.work / store_path(item)),
-            item.key,
-            {},
-            item.subject,
-            item.session,
-        )
-        for item in items
-        if item.name in finished
+def preprocess(run: Run, plan: Plan[Any]) -> Mapping[int, Location]:
+    """Bring the exams that a plan needs into the work area, and return their places by the `id` of their items."""
+    if not run.rehearsing:
+        run.contents.learn({file: identity for need in plan.needs for file, identity in need.inputs.items()})
+    keyed = {id(need): _keyed(run, need) for need in plan.needs}
+    items = {item.name: item for item in keyed.values()}
+    stage = Stage("preprocess", GROUP, _prepare, "dask", run.work, list(items.values()))
+    first_row = len(run.rows)
+    finished = run.complete_shared(stage)
+    cohort = plan.stage.selection.name if plan.stage.selection else ""
+    run.rows[first_row:] = [
+        replace(row, item=row.item.rpartition("-")[0], group=plan.stage.group, cohort=cohort)
+        for row in run.rows[first_row:]
     ]
-
-
-def preprocess(run: Run, cohort: Cohort, settings: PreprocessSettings, out: Location) -> None:
-    derivatives = Derivatives(out, cohort.root)
-    if items := prepare(run, cohort, settings, "full" if settings.recipe == "paper" else "both"):
-        if not run.options.dry_run:
-            derivatives.write_description()
-        run.execute(Stage("export", Export(derivatives, settings), "dask", out, run.records_for("export", out)), items)
+    run.coverage.subjects |= {(plan.stage.group, item.subject) for item in items.values()}
+    return {need: run.work / _store(item) for need, item in keyed.items() if run.rehearsing or item.name in finished}

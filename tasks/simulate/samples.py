@@ -1,4 +1,4 @@
-"""Sample i of a training set, and the shards that samples are written in."""
+"""Sample i of a training set."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,23 +8,13 @@ import numpy as np
 from infra.arrays import Arrays
 from infra.storage import Location
 from models.physics.protocol import Protocol
-from tasks.runner import Item, Produced
 from tasks.simulate.settings import SimulateSettings
-from tasks.simulated_set import SHARD, STORE, Template
-from tasks.synthesis.scanner import LABELS, Sample, grid_for, scan
+from tasks.simulated_set import Template
+from tasks.synthesis.scanner import Sample, grid_for, scan
 from tasks.synthesis.tissue import add_lesions, pose, random_tubes, vary_contrast
 
-ARRAYS = ("kspace", *LABELS, "parameters")
 ORIGIN = ("template", "slice", "lesions", "phantom", "validation")
 _opened = lru_cache(64)(lambda location, key: Arrays(location))
-
-
-@dataclass(frozen=True)
-class Shard:
-    start: int
-    stop: int
-    kept: int
-    """Samples at its start that an earlier run finished."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +42,3 @@ class Generator:
         sample = scan(scanner, self.protocol, tissue, self.settings.nonidealities)
         sample.parameters.update(zip(ORIGIN, (number, level, lesions, phantom, template.validation), strict=True))
         return sample
-
-    def __call__(self, item: Item[Shard]) -> Produced:
-        shard, store = item.job, Arrays(self.root / STORE)
-        first = shard.start + shard.kept
-        samples = [self.sample(index) for index in range(first, shard.stop)]
-        store.write("kspace", first, np.stack([sample.kspace for sample in samples]))
-        for name in LABELS:
-            store.write(name, first, np.stack([sample.labels[name] for sample in samples]))
-        names = store.attributes["parameters"]
-        store.write("parameters", first, np.array([[sample.parameters[name] for name in names] for sample in samples]))
-        folders = [f"{STORE}/{name}/c/{shard.start // SHARD}" for name in ARRAYS]
-        return Produced(folders, {"samples": shard.stop - shard.start})

@@ -29,3 +29,5 @@ class SimulateSettings(Settings):
     seed: NonNegativeInt = 0
     """Sample i depends on this and on i alone."""
     nonidealities: Nonidealities = Nonidealities.model_construct()
+    overwrite: bool = False
+    """Replace a set that was made here with other settings or templates, once the new one is complete."""

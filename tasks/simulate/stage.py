@@ -1,124 +1,70 @@
-"""The simulation stage: templates, then shards of samples, then the manifest."""
+"""The simulation stage: templates, then shards of samples, then the manifest that marks the set as finished.
 
-from dataclasses import asdict, replace
-from typing import Any, Literal
+A finished set only grows. One with other settings or templates is built beside it, and replaces it once complete.
+"""
 
-from infra.arrays import Arrays, add_array, create_group
-from infra.errors import InputError
-from infra.records import Record, digest, read_records
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from infra.arrays import group_files
+from infra.errors import InputError, reason
+from infra.ownership import OWN_FOLDER, OwnedFolder
+from infra.records import digest
 from infra.storage import Location, size_of
-from models.physics.echoes import main_echoes, stays_distorted
+from models.physics.echoes import main_echoes
 from models.physics.protocol import Protocol
 from tasks.cohort.pairing import template_scans
-from tasks.cohort.scans import Cohort, files_of
+from tasks.cohort.scans import files_of
+from tasks.format_1 import keys
 from tasks.protocols.loading import load_protocol
-from tasks.report import methods
-from tasks.runner import Item, Run, Stage
-from tasks.simulate.samples import ARRAYS, ORIGIN, Generator, Shard
+from tasks.runner.items import Completion, Item, Product, Rejection, Selection, Stage
+from tasks.runner.planning import completions
+from tasks.runner.run import Run
+from tasks.simulate.samples import Generator
 from tasks.simulate.settings import SimulateSettings
-from tasks.simulate.templates import Source, WriteTemplate
-from tasks.simulated_set import FORMAT, MANIFEST, SHARD, STORE, Template
-from tasks.synthesis.scanner import LABELS, parameter_names
+from tasks.simulate.shards import METADATA, index_files, shard_paths, simulate_shard
+from tasks.simulate.templates import Source, make_template
+from tasks.simulated_set import MANIFEST, SHARD, STORE, Template
 
 VERSION = 1
+"""Raise this when the same settings give other samples."""
 VALIDATION_SHARE = 0.1
 DEFAULT_HEADS = 8
-PICTURE = "samples.jpg"
 _DRAWN = {"lesion_share", "phantom_share", "vary_contrast", "seed", "nonidealities"}
+_MANIFEST_RECORD = "manifest/manifest"
+_WHAT = "a simulated set"
 
 
-def _template_items(run: Run, settings: SimulateSettings, cohort: Cohort | None) -> list[Item[Source]]:
-    seeds = [settings.seed * 1000 + number for number in range(settings.heads or (0 if cohort else DEFAULT_HEADS))]
-    items = [Item(f"head-{n:03}", Source("built-in", seed=s), digest(VERSION, s)) for n, s in enumerate(seeds)]
+def _template_entries(settings: SimulateSettings, selection: Selection | None) -> list[Item[Source] | Rejection]:
+    entries: list[Item[Source] | Rejection] = []
+    for number in range(settings.heads or (0 if selection else DEFAULT_HEADS)):
+        seed = settings.seed * 1000 + number
+        key = digest(VERSION, seed)
+        entries.append(Item(f"head-{number:03}", Source("built-in", seed=seed), settings=key, format_1_key=key))
     times = settings.echo_times_ms and (settings.echo_times_ms[0] / 1e3, settings.echo_times_ms[1] / 1e3)
-    for exam in cohort.exams if cohort else ():
-        with run.examining("templates", exam):
+    for exam in selection.cohort.exams if selection else ():
+        try:
             route, scans = template_scans(exam)
-            inputs = files_of(*scans)
-            key = digest(VERSION, route, list(inputs.values()), times)
-            items.append(
-                Item(exam.name, Source(route, scans, echo_times=times), key, inputs, exam.subject, exam.session)
-            )
-    return items
+        except InputError as error:
+            entries.append(Rejection("templates", exam, exam.name, reason(error)))
+            continue
+        item = Item(exam.name, Source(route, scans, echo_times=times), [scan for scan in scans if scan])
+        earlier_key = keys.template(route, files_of(*scans), times)
+        chosen = digest(VERSION, route, times)
+        entries.append(replace(item, settings=chosen, subject=exam.subject, session=exam.session, format_1_key=earlier_key))
+    return [
+        replace(each, outputs=[f"templates/{each.name}.zarr/zarr.json"]) if isinstance(each, Item) else each
+        for each in entries
+    ]
 
 
-def _templates(run: Run, settings: SimulateSettings, cohort: Cohort | None, root: Location) -> tuple[Template, ...]:
-    """Whole subjects are held out for validation, wherever there are at least two."""
-    items = _template_items(run, settings, cohort)
-    stage = Stage("templates", WriteTemplate(root), "ray", root, run.records_for("templates", root))
-    records = run.execute(stage, items)
-    owners = {item.name: item.subject or item.name for item in items if item.name in records}
-    subjects = sorted(set(owners.values()), key=digest)
-    held_out = subjects[: max(1, round(VALIDATION_SHARE * len(subjects)))] if len(subjects) > 1 else []
-    return tuple(
-        Template(name, owner, records[name].key, records[name].figures.get("slices", 0), owner in held_out)
-        for name, owner in owners.items()
-    )
-
-
-def _prepare_store(generator: Generator, key: str, samples: int) -> Literal["kept", "new"]:
-    """Make the arrays, or lengthen those that the same settings made."""
-    location, protocol = generator.root / STORE, generator.protocol
-    if all((location / f"{folder}zarr.json").identity() for folder in ("", *(f"{name}/" for name in ARRAYS))):
-        store = Arrays(location)
-        if store.attributes["key"] == key:
-            for array in map(store.array, ARRAYS):
-                if array.shape[0] != samples:
-                    array.resize((samples, *array.shape[1:]))
-            return "kept"
-    names = [*parameter_names(protocol, generator.settings.nonidealities), *ORIGIN]
-    geometry = "distorted" if stays_distorted(protocol) else "undistorted"
-    group = create_group(location, {"key": key, "parameters": names, "label_geometry": geometry})
-    add_array(group, "kspace", (samples, len(protocol.trains), *protocol.matrix), "complex64", SHARD)
-    for name in LABELS:
-        add_array(group, name, (samples, *protocol.matrix), "bool" if name == "brain" else "float16", SHARD)
-    add_array(group, "parameters", (samples, len(names)), "float32", SHARD)
-    return "new"
-
-
-def _shard_item(key: str, start: int, stop: int) -> Item[Shard]:
-    return Item(f"shard-{start // SHARD:06}", Shard(start, stop, kept=0), digest(key, start, stop))
-
-
-def _shard_items(run: Run, stage: Stage[Shard], key: str, samples: int) -> list[Item[Shard]]:
-    """A set only grows: what the same settings made before is kept, part shards included."""
-    earlier = []
-    for name, record in read_records(stage.records).items():
-        start = int(name.removeprefix("shard-")) * SHARD
-        if (item := _shard_item(key, start, start + record.figures["samples"])).key == record.key:
-            earlier.append(item)
-    samples = max([samples, *(item.job.stop for item in earlier)])
-    partial = [item for item in earlier if item.job.stop - item.job.start < SHARD]
-    damaged = run.plan(stage, partial)[1]
-    kept = {item.job.start: item.job.stop - item.job.start for item in partial if item.name not in damaged}
-    items = [_shard_item(key, start, min(start + SHARD, samples)) for start in range(0, samples, SHARD)]
-    return [replace(item, job=replace(item.job, kept=kept.get(item.job.start, 0))) for item in items]
-
-
-def _manifest(generator: Generator, key: str, samples: int, records: dict[str, Record]) -> dict[str, Any]:
-    outputs = (output for _, record in sorted(records.items()) for output in record.outputs.items())
-    return {
-        "format": FORMAT,
-        "key": digest(key, samples),
-        "samples": samples,
-        "settings": generator.settings.model_dump(mode="json", include=_DRAWN),
-        "templates": [asdict(template) for template in generator.templates],
-        "protocol": asdict(generator.protocol),
-        "files": {path.removeprefix(f"{STORE}/"): str(size_of(identity)) for path, identity in outputs},
-    }
-
-
-def _picture(store: Arrays, protocol: Protocol) -> bytes:
-    from tasks.pictures.drawing import sheet
-    from tasks.pictures.moled import moled_row
-
-    scans = enumerate(store.read("kspace", slice(3)))
-    return sheet(
-        [
-            moled_row(k, {name: store.read(name, n).astype(float) for name in ("t2", "t2star")}, protocol.spacing_mm)
-            for n, k in scans
-        ]
-    )
+def _write_template(item: Item[Source]) -> Product:
+    maps, spacing, figures = make_template(item.job)
+    judgement = figures.judge(item.scans[0].location if item.scans else item.name)
+    files = group_files(f"templates/{item.name}.zarr", {"maps": maps}, {"spacing_mm": spacing.tolist()})
+    return Product(files, judgement, {"slices": len(maps)})
 
 
 def _require_trainable(protocol: Protocol, settings: SimulateSettings) -> None:
@@ -128,31 +74,170 @@ def _require_trainable(protocol: Protocol, settings: SimulateSettings) -> None:
         raise InputError("repetition_s is shorter than the sequence")
 
 
-def simulate(run: Run, settings: SimulateSettings, cohort: Cohort | None, root: Location) -> bool:
-    """Returns whether the set is complete."""
-    protocol = load_protocol(settings.protocol)
+@dataclass(frozen=True)
+class _Order:
+    """The set that was asked for."""
+
+    protocol: Protocol
+    settings: SimulateSettings
+    entries: Sequence[Item[Source] | Rejection]
+    template_keys: dict[str, str]
+    """By name, a digest of each template's scans, which does not depend on where they lie."""
+
+    @property
+    def drawn(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json", include=_DRAWN)
+
+    @property
+    def items(self) -> list[Item[Source]]:
+        return [entry for entry in self.entries if isinstance(entry, Item)]
+
+    @property
+    def key(self) -> str:
+        chosen = self.settings.model_dump(mode="json", include=_DRAWN, exclude_defaults=True)
+        return digest(VERSION, asdict(self.protocol), chosen, self.template_keys)
+
+    def is_in(self, folder: OwnedFolder) -> bool:
+        """Return whether a folder holds this set, finished, with any number of samples."""
+        details = folder.records[_MANIFEST_RECORD].details
+        if details["format_1_key"] is None:
+            return bool(details["settings"] == self.key)
+        manifest = (folder.root / MANIFEST).read_json()
+        stored = manifest["protocol"], manifest["settings"], {each["name"]: each["key"] for each in manifest["templates"]}
+        return digest(*stored) == digest(asdict(self.protocol), self.drawn, {each.name: each.format_1_key for each in self.items})
+
+    def templates(self, made: dict[str, Completion]) -> tuple[Template, ...]:
+        """Whole subjects are held out for validation, wherever there are at least two."""
+        items = [item for item in self.items if item.name in made]
+        subjects = sorted({item.subject or item.name for item in items}, key=digest)
+        held_out = subjects[: max(1, round(VALIDATION_SHARE * len(subjects)))] if len(subjects) > 1 else []
+        return tuple(
+            Template(
+                item.name,
+                owner := item.subject or item.name,
+                self.template_keys[item.name],
+                made[item.name].facts["slices"],
+                owner in held_out,
+                item.format_1_key,
+            )
+            for item in items
+        )
+
+    def set_key(self, templates: Sequence[Template], of_format_1: bool = False) -> str:
+        listed = [asdict(each) for each in templates]
+        for each in listed:
+            earlier = each.pop("format_1_key")
+            each["key"] = earlier if of_format_1 and earlier else each["key"]
+        return digest(VERSION, asdict(self.protocol), self.drawn, listed)
+
+
+def _is_finished(folder: OwnedFolder) -> bool:
+    record = folder.records.get(_MANIFEST_RECORD)
+    return bool(record and record.details and MANIFEST in record.outputs and (folder.root / MANIFEST).identity())
+
+
+def _build(run: Run, order: _Order, root: Location, grows: bool) -> bool:
+    """Make or complete the set in `root`, and return whether it is finished. With `grows`, it was so before."""
+    folder, settings = run.folder(root), order.settings
+    stage = partial(Stage, root=root, what=_WHAT, overwrite=settings.overwrite or grows)
+    made = run.complete(stage("templates", "templates", _write_template, "ray", entries=order.entries))
+    sizes = [settings.samples]
+    if grows:
+        manifest = (root / MANIFEST).read_json()
+        templates = tuple(Template(**template) for template in manifest["templates"])
+        sizes.append(manifest["samples"])
+    else:
+        templates = order.templates(made)
+    is_ready = bool(templates) and all(template.name in made for template in templates)
+    if not is_ready and not run.rehearsing:
+        return False
+
+    stored = {each.item: each for each in completions(folder, "simulate".__eq__).values()}
+    sizes += [int(name[6:]) * SHARD + each.facts["samples"] for name, each in stored.items() if each.settings == order.key]
+    samples, key, earlier_key = max(sizes), order.set_key(templates), order.set_key(templates, of_format_1=True)
+    generator = Generator(root, order.protocol, settings, templates)
+    shards = [
+        Item(
+            f"shard-{start // SHARD:06}",
+            indices := range(start, min(start + SHARD, samples)),
+            settings=order.key,
+            state=digest(key, indices.stop),
+            outputs=shard_paths(start),
+            format_1_key=digest(earlier_key, start, indices.stop),
+        )
+        for start in range(0, samples, SHARD)
+    ]
+    sentence = (
+        f"{samples} {order.protocol.name} scans were simulated from {len(templates)} templates, as sums over the "
+        "coherence pathways of the Bloch equations, with random field, gradient, motion and noise errors."
+    )
+    # The stored shards come last, since a finished set cannot be opened once its last one has grown.
+    for part in ([each for each in shards if (each.name in stored) == side] for side in (False, True)):
+        process = partial(simulate_shard, generator)
+        is_ready &= len(run.complete(stage("simulate", "simulate", process, "ray", entries=part))) == len(part)
+        if not is_ready and not run.rehearsing:
+            return False
+
+    records = [folder.records[f"simulate/{each.name}"] for each in shards] if is_ready else []
+    files = {
+        path.removeprefix(f"{STORE}/"): str(size_of(written.identity))
+        for record in records
+        for path, written in record.outputs.items()
+        if path.startswith(STORE)
+    }
+    item = Item("manifest", None, settings=order.key, state=digest(key, samples, files), outputs=[*METADATA, MANIFEST])
+    if grows and manifest["files"] == files:
+        item = replace(item, format_1_key=digest(earlier_key, samples))
+    index = Product(index_files(generator, key, samples, {"settings": order.drawn, "files": files}))
+    if not run.complete(stage("simulate", "manifest", lambda _: index, "inline", entries=[item], description=sentence)):
+        return False
+    kept = {f"simulate/{each.name}" for each in shards} | {f"templates/{name}" for name in made} | {_MANIFEST_RECORD}
+    for name in () if run.rehearsing else _parts(folder) - kept:
+        folder.discard(name)
+    return is_ready
+
+
+def _parts(folder: OwnedFolder) -> set[str]:
+    return {name for name in folder.records if name.startswith(("templates/", "simulate/", "manifest/"))}
+
+
+def _move(staging: OwnedFolder, folder: OwnedFolder) -> None:
+    """Replace a set by a finished one. The manifest goes first and comes last, so that no mixture is ever opened."""
+    folder.discard(_MANIFEST_RECORD)
+    for name in _parts(folder) - _parts(staging):
+        folder.discard(name)
+    for name in sorted(_parts(staging), key=_MANIFEST_RECORD.__eq__):
+        record = staging.records[name]
+        present = [path for path in record.outputs if (staging.root / path).identity()]
+        folder.store(name, {path: (staging.root / path).read() for path in present}, record.details)
+    for name in sorted(_parts(staging), key=_MANIFEST_RECORD.__ne__):
+        staging.discard(name)
+
+
+def simulate(run: Run, settings: SimulateSettings, selection: Selection | None, root: Location) -> bool:
+    """Bring the set in `root` up to date, and return whether it can be used now."""
+    protocol, entries = load_protocol(settings.protocol), _template_entries(settings, selection)
     _require_trainable(protocol, settings)
-    if not (templates := _templates(run, settings, cohort, root)):
-        return False
-    generator = Generator(root, protocol, settings, templates)
-    drawn = settings.model_dump(mode="json", include=_DRAWN)
-    key = digest(VERSION, asdict(protocol), drawn, [asdict(template) for template in templates])
-    stage = Stage("simulate", generator, "ray", root, run.records_for("simulate", root))
-    items = _shard_items(run, stage, key, settings.samples)
-    if run.options.dry_run:
-        return bool(run.execute(stage, items))
-    samples = items[-1].job.stop
-    if run.plan(stage, items)[1]:
-        (root / MANIFEST).delete()
-        (root / PICTURE).delete()
-    if _prepare_store(generator, key, samples) == "new":
-        items = _shard_items(run, stage, key, samples)  # No part shard is left to build on.
-    records = run.execute(stage, items)
-    if len(records) < len(items):
-        return False
-    if not (root / PICTURE).identity():
-        (root / PICTURE).write(_picture(Arrays(root / STORE), protocol))
-    run.describe(methods.simulation(protocol.name, samples, len(templates)))
-    run.exhibit("Simulated samples", root / PICTURE)
-    (root / MANIFEST).write_json(_manifest(generator, key, samples, records))
-    return True
+    folder, items = run.folder(root), [entry for entry in entries if isinstance(entry, Item)]
+    run.contents.learn({file: identity for item in items for file, identity in item.inputs.items()})
+    template_keys = {
+        item.name: digest(item.settings, run.contents.fingerprints(item.inputs)) if item.scans else item.settings
+        for item in items
+    }
+    order, staging = _Order(protocol, settings, entries, template_keys), root / f"{OWN_FOLDER}/replacement"
+    if _is_finished(folder) and order.is_in(folder):
+        return _build(run, order, root, grows=True)
+    is_staged = _is_finished(OwnedFolder(staging)) and order.is_in(OwnedFolder(staging))
+    if not _is_finished(folder) and not is_staged:
+        return _build(run, order, root, grows=False)
+    if not settings.overwrite:
+        raise InputError(f"{root} holds {_WHAT} with other settings or templates; give --overwrite, or another OUT")
+    paths = [path for start in range(0, settings.samples, SHARD) for path in shard_paths(start)]
+    folder.require_free([*paths, *(path for item in items for path in item.outputs)], _parts(folder))
+    if run.rehearsing:
+        run.note_stage("simulate", "planned", f"the set in {root} is replaced once the new one is complete")
+    is_complete = _build(run, order, staging, grows=is_staged)
+    run.coverage.folders = run.coverage.folders - {staging} | {root}
+    if is_complete and not run.rehearsing:
+        _move(run.folder(staging), folder)
+    return is_complete and not run.rehearsing

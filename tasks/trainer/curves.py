@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from infra.storage import locate
-from infra.tables import write_table
+from infra.tables import table_bytes
 from tasks.trainer.scratch import EVENTS, TABLE
 
 
@@ -31,6 +30,5 @@ def curve_files(history: Sequence[CurvePoint]) -> dict[str, bytes]:
                     # A wall time of zero would be replaced by the present time.
                     writer.add_scalar(f"{point.phase}/{name}", loss, point.step, walltime=point.seconds + 1)
         events = next(Path(folder).iterdir()).read_bytes()
-        table = locate(folder) / TABLE
-        write_table(table, list(CurvePoint.model_fields), [point.model_dump(exclude_none=True) for point in history])
-        return {TABLE: table.read(), EVENTS: events}
+    rows = [point.model_dump(exclude_none=True) for point in history]
+    return {TABLE: table_bytes(list(CurvePoint.model_fields), rows), EVENTS: events}

@@ -15,7 +15,7 @@ from models.metrics import psnr
 from tasks.demo.cohort import moled_exam
 from tasks.protocols.loading import load_protocol
 from tasks.settings import RunOptions
-from tasks.simulated_set import open_dataset
+from tasks.simulated_set import open_simulated_set
 from tasks.status import read_status
 from tests import servers
 from tests.cohorts import QUICK, add_subject, anat, fast_image, head, images, load, outcomes, run, save
@@ -60,7 +60,7 @@ def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_
     # Sample i is the same from one process as from two actors.
     run(users_folder / "alone", simulate=simulate | {"samples": 3})
     alone, shared = (
-        open_dataset(root / "simulated").arrays.read("kspace", slice(3))
+        open_simulated_set(root / "simulated").arrays.read("kspace", slice(3))
         for root in (locate(users_folder / "alone"), bucket / "out")
     )
     assert np.abs(alone - shared).max() < 1e-5 * np.abs(alone).max()

@@ -15,7 +15,7 @@ from tasks.methods.mapping.settings import MappingSettings
 from tasks.methods.mapping.training import MappingTask
 from tasks.protocols.loading import load_protocol
 from tasks.simulate import samples
-from tasks.simulated_set import open_dataset
+from tasks.simulated_set import open_simulated_set
 from tasks.synthesis.scanner import add_ghost, scan
 from tasks.synthesis.settings import Nonidealities
 from tasks.synthesis.tissue import Tissue
@@ -69,13 +69,13 @@ def test_a_set_grows_resumes_and_is_the_same_however_it_was_made(place, monkeypa
     simulate(place, 47)
     assert outcomes(simulate(place, 53), "simulate") == {"shard-000000": "done", "shard-000001": "done"}
     assert made == list(range(53))
-    before = open_dataset(place / "out/simulated").arrays.read("kspace")
+    before = open_simulated_set(place / "out/simulated").arrays.read("kspace")
     (place / "out/simulated/samples.zarr/t2/c/0").delete()
     with pytest.raises(InputError, match="missing or damaged"):
-        open_dataset(place / "out/simulated")
+        open_simulated_set(place / "out/simulated")
     assert outcomes(simulate(place, 53), "simulate") == {"shard-000000": "done", "shard-000001": "reused"}
     assert (
-        np.array_equal(open_dataset(place / "out/simulated").arrays.read("kspace"), before)
+        np.array_equal(open_simulated_set(place / "out/simulated").arrays.read("kspace"), before)
         and before.any((1, 2, 3)).all()
     )
 
@@ -86,7 +86,7 @@ def test_an_ixi_pair_gives_back_its_t2_and_feeds_pretraining(tmp_path):
         for name, echo_time in (("PD", 0.008), ("T2", 0.1)):
             save(root / f"in/IXI00{number}-Guys-0828-{name}.nii.gz", np.float32(900 * inside * np.exp(-echo_time / t2)))
     simulate(root, 4, vary_contrast=False, lesion_share=0)
-    data = open_dataset(root / "out/simulated")
+    data = open_simulated_set(root / "out/simulated")
     labels, brain = data.arrays.read("t2"), data.arrays.read("brain")
     assert [np.median(t2[mask]) for t2, mask in zip(labels, brain, strict=True)] == pytest.approx(
         [0.06, 0.11] * 2, rel=2e-3

@@ -11,10 +11,10 @@ from models.mapping.slices import map_slices
 from models.metrics import TISSUE_LIMIT, map_errors
 from tasks.pictures.drawing import sheet
 from tasks.pictures.moled import moled_row
-from tasks.simulated_set import Dataset
+from tasks.simulated_set import SimulatedSet
 
 
-def score_maps(model: Mapper, data: Dataset, indices: np.ndarray) -> list[dict[str, Any]]:
+def score_maps(model: Mapper, data: SimulatedSet, indices: np.ndarray) -> list[dict[str, Any]]:
     """One row per map for the network, and one for the fit to the separated echoes."""
     kspace, brain = data.read("kspace", indices), data.read("brain", indices)
     maps, uncertainty, _ = map_slices(model, kspace)
@@ -33,7 +33,7 @@ def score_maps(model: Mapper, data: Dataset, indices: np.ndarray) -> list[dict[s
     return rows
 
 
-def samples_sheet(model: Mapper, data: Dataset, indices: np.ndarray) -> bytes:
+def samples_sheet(model: Mapper, data: SimulatedSet, indices: np.ndarray) -> bytes:
     rows, shown = [], indices[:3]
     kspace, truths = data.read("kspace", shown), [data.read(name, shown).astype(np.float32) for name in model.maps]
     for number, (scan, maps, widths, _) in enumerate(zip(kspace, *map_slices(model, kspace), strict=True)):

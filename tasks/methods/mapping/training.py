@@ -13,7 +13,7 @@ from models.mapping.slices import map_slices
 from models.metrics import TISSUE_LIMIT
 from tasks.methods.mapping.scoring import samples_sheet, score_maps
 from tasks.methods.mapping.settings import MappingSettings
-from tasks.simulated_set import SHARD, Dataset
+from tasks.simulated_set import SHARD, SimulatedSet
 from tasks.trainer.phase import Assessment, Batch, Phase
 from tasks.trainer.stream import Share, Stream
 
@@ -32,7 +32,7 @@ def _half_turned(images: Tensor) -> Tensor:
 
 
 def _read_shard(
-    data: Dataset, shards: list[np.ndarray], maps: tuple[str, ...], number: int, piece: int
+    data: SimulatedSet, shards: list[np.ndarray], maps: tuple[str, ...], number: int, piece: int
 ) -> dict[str, np.ndarray]:
     return {name: data.read(name, shards[number]) for name in ("kspace", "brain", *maps)}
 
@@ -46,7 +46,7 @@ def _with_fresh_noise(batch: Batch, rng: np.random.Generator, generator: torch.G
 
 
 class MappingBatches:
-    def __init__(self, data: Dataset, indices: np.ndarray, maps: tuple[str, ...], share: Share) -> None:
+    def __init__(self, data: SimulatedSet, indices: np.ndarray, maps: tuple[str, ...], share: Share) -> None:
         shards = np.split(indices, np.flatnonzero(np.diff(indices // SHARD)) + 1)
         self._shards = Stream(partial(_read_shard, data, shards, maps), len(shards), share, 4 * SHARD)
 
@@ -79,7 +79,7 @@ class MappingBatches:
 @dataclass(frozen=True)
 class MappingTask:
     settings: MappingSettings
-    data: Dataset
+    data: SimulatedSet
 
     def examples(self) -> int:
         return len(self.data.indices(held_out=False))

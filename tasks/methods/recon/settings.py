@@ -1,9 +1,12 @@
 """Settings for training a reconstruction."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
+from tasks.anatomy.settings import Ratio
+from tasks.methods.profile import Profile
+from tasks.settings import Place, Settings, Several
 from tasks.trainer.settings import PAPER_OPTIMISER, TrainSettings
 
 ReconNetwork = Literal["compact", "dense-unet", "dense-unet-small", "unet"]
@@ -35,3 +38,48 @@ class ReconSettings(TrainSettings):
     """The weight of the loss against copying spots that only the T1w shows. More costs a little PSNR."""
     validation_subjects: NonNegativeInt | None = None
     """How many subjects to hold out, to choose the best checkpoint. Default: a tenth, from five subjects on."""
+
+
+class ReconInference(Settings):
+    retrospective: bool = False
+    """Under-sample each full T2w and reconstruct that, to try a model without fast scans."""
+    ratio: Ratio | None = None
+    """With --retrospective, keep one line in this many. Default: the model's own, which is 8 for t2-8x."""
+    allow_missing_t1: bool = False
+    """Reconstruct from the fast scan alone where there is no T1w."""
+
+    @model_validator(mode="after")
+    def _ratio_is_retrospective(self) -> Self:
+        if self.ratio and not self.retrospective:
+            raise ValueError("ratio goes with retrospective; a fast scan's own ratio is measured")
+        return self
+
+
+class ReconEvaluation(Settings):
+    lesions: Place | None = None
+    """A folder of lesion masks on the T2w's grid, named sub-X[_ses-Y]_*lesion*.nii[.gz]. Default: the cohort."""
+    compare_inputs: Several[Inputs] = []
+    """Further input settings, for the paper's first table."""
+    compare_networks: Several[ReconNetwork] = []
+    """Further networks, for its second."""
+    compare_ratios: Several[Ratio] = []
+    """Further ratios, for its second."""
+    paper_tables: bool = False
+    """Compare all that the paper does: each input setting, and the U-net at ratios 2, 4, 8 and 16."""
+
+    @model_validator(mode="after")
+    def _comparisons_are_cross_validated(self) -> Self:
+        compares = self.compare_inputs or self.compare_networks or self.compare_ratios or self.paper_tables
+        if compares and not getattr(self, "cross_validate", False):
+            raise ValueError("comparisons need cross_validate")
+        return self
+
+
+PROFILE = Profile(
+    trains_on="cohort",
+    help="Train the reconstruction of T2w from T1w and a fast scan.\n\n"
+    "Example: quickmri train recon my-model --cohort /data/study --minutes 30",
+    training=ReconSettings,
+    inference=ReconInference,
+    evaluation=ReconEvaluation,
+)

@@ -25,8 +25,8 @@ class Engines(ExitStack):
         self._dask_workers = 0
         self._dask_services = self.enter_context(ExitStack())
 
-    def must_see(self, location: Location) -> None:
-        """An existing file or folder that workers will use."""
+    def require_shared(self, location: Location) -> None:
+        """Have every node of a cluster checked for an existing file, before workers use its folder."""
         if isinstance(location, DiskLocation):
             self._unchecked.add(location.url)
 

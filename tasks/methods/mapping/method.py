@@ -1,0 +1,137 @@
+"""The mapping as a method: the scans that it takes, its model, its results and its evaluation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from infra.errors import InputError
+from infra.records import digest
+from models.networks.spec import MAPPING_NETWORKS
+from models.physics.echoes import encoded_maps, stays_distorted
+from tasks.cohort import pairing
+from tasks.cohort.scans import Exam, Scan, files_of
+from tasks.format_1 import keys
+from tasks.methods.bundle import Bundle
+from tasks.methods.mapping.card import MappingCard, MappingHistory
+from tasks.methods.mapping.result import MoledScan, map_endings, map_scan
+from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.method import Entries, Fold, Method, Result, ScoreRows, Scores, held_out_groups
+from tasks.protocols.comparison import same_timing, suffix_of
+from tasks.protocols.loading import load_protocol
+from tasks.runner.items import Item
+from tasks.runner.listing import item_per_scan
+from tasks.simulated_set import SimulatedSet
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from tasks.trainer.phase import Task
+
+MAX_TEST_SAMPLES = 1000
+SCORES = "scores-mapping.tsv"
+
+
+class Mapping(Method[MappingCard, SimulatedSet]):
+    card_type = MappingCard
+    table_titles = {SCORES: "Errors of the maps on unseen anatomy, in tissue under 150 ms"}
+
+    def build_model(self, card: MappingCard) -> "nn.Module":
+        from models.mapping.network import Mapper, MappingSpec
+
+        return Mapper(MappingSpec(card.network, card.protocol, card.features))
+
+    def describe(self, card: MappingCard) -> str:
+        return f"Relaxation maps come from {card.network_in_words}, trained on simulated {card.protocol.name} scans."
+
+    def result_endings(self, card: MappingCard) -> list[str]:
+        return map_endings(card)
+
+    def find_scans(self, exams: Sequence[Exam], bundle: Bundle[MappingCard], options: Any) -> Entries:
+        protocol, suffix = bundle.card.protocol, suffix_of(bundle.card.protocol)
+        if options.protocol and not same_timing(load_protocol(options.protocol), protocol):
+            raise InputError(
+                f"{bundle.location} is for {protocol.name}, whose echo times are not those of {options.protocol}"
+            )
+
+        def find(exam: Exam) -> list[Scan]:
+            scans = pairing.preferred(pairing.moled_scans(exam), options.prefer)
+            # Where an exam has both contrasts, the other one is for another model.
+            return [scan for scan in scans if scan.suffix == suffix] or scans
+
+        def make(exam: Exam, name: str, files: list[Scan]) -> Item[MoledScan]:
+            job = MoledScan(parts := pairing.moled_parts(files), bool(options.protocol))
+            earlier_key = keys.moled_scan(files_of(*parts.values()), list(parts), job.protocol_is_given)
+            return Item(name, job, list(parts.values()), format_1_key=earlier_key)
+
+        return item_per_scan("infer", exams, find, make, "it has no acq-moled scan")
+
+    def apply(self, bundle: Bundle[MappingCard], job: MoledScan, prepared: Sequence[Any]) -> Result:
+        return map_scan(bundle, job)
+
+    def training_inputs(self, data: SimulatedSet) -> Entries:
+        if not encoded_maps(data.protocol):
+            raise InputError(f"the echoes of {data.protocol.name} encode neither T2 nor T2*; see `quickmri protocol`")
+        if not len(data.indices(held_out=False)):
+            raise InputError(f"{data.root} holds only validation samples; simulate more")
+        return [Item("", None, files=data.manifest_file, settings=data.key)]
+
+    def plan_training(
+        self, data: SimulatedSet, settings: MappingSettings, item: Item[Any], start: Bundle[MappingCard] | None
+    ) -> tuple[MappingCard, "Task"]:
+        from tasks.methods.mapping.training import MappingTask
+
+        seen = [each.key for each in data.templates if not each.validation and each.subject not in data.left_out]
+        card = MappingCard(
+            task="mapping",
+            network=start.card.network if start else MAPPING_NETWORKS[settings.network],
+            features=start.card.features if start else settings.features,
+            maps=list(encoded_maps(data.protocol)),
+            geometry="distorted" if stays_distorted(data.protocol) else "undistorted",
+            normalisation="each slice over its own brightness",
+            protocol=data.protocol,
+            training=MappingHistory(
+                data=data.description,
+                data_key=data.key,
+                template_keys=seen + (start.card.training.template_keys if start else []),
+            ),
+        )
+        if start and start.card.maps != card.maps:
+            raise InputError(f"{settings.start_from} gives other results than this training is for")
+        return card, MappingTask(settings, data)
+
+    def folds(self, data: SimulatedSet, settings: MappingSettings, options: Any) -> list[Fold[SimulatedSet]]:
+        folds, subjects = [], {template.subject for template in data.templates[: data.samples]}
+        for name, held_out in held_out_groups(subjects, options.folds).items():
+            # The test subjects are taken out altogether: validation would choose the checkpoint by them.
+            rest = replace(data, left_out=frozenset(held_out), key=digest(data.key, held_out))
+            if not len(rest.indices(held_out=False)):
+                rest = replace(rest, templates=tuple(replace(each, validation=False) for each in rest.templates))
+            test = replace(data, left_out=frozenset(subjects - set(held_out)))
+            folds.append(Fold(name, rest, settings, test, {"fold": name}))
+        return folds
+
+    def test_cases(self, data: SimulatedSet, bundle: Bundle[MappingCard], options: Any) -> Entries:
+        """Return the samples whose templates the model was not trained on."""
+        if not same_timing(data.protocol, bundle.card.protocol):
+            raise InputError(f"{data.root} is {data.protocol.name}, and the model is for {bundle.card.protocol.name}")
+        trained = set(bundle.card.training.template_keys)
+        unseen = data.where(lambda each: trained.isdisjoint((each.key, each.format_1_key)) and each.subject not in data.left_out)
+        if not len(unseen):
+            raise InputError(f"the model was trained on every template of {data.root}")
+        return [Item("samples", (data, unseen[:MAX_TEST_SAMPLES]), files=data.manifest_file)]
+
+    def score(self, bundle: Bundle[MappingCard], job: tuple[SimulatedSet, np.ndarray], prepared: Sequence[Any]) -> Scores:
+        from tasks.methods.mapping.scoring import samples_sheet, score_maps
+
+        with bundle.model() as model:
+            return Scores(score_maps(model, *job), samples_sheet(model, *job))
+
+    def tables(self, rows: ScoreRows) -> dict[str, ScoreRows]:
+        columns = ("fold", "map", "method", "samples", "voxel_error", "region_error", "bias", "coverage", "model")
+        used = [name for name in columns if any(name in row for row in rows)]
+        return {SCORES: [{name: row.get(name, "") for name in used} for row in rows]}
+
+
+METHOD = Mapping()

@@ -1,0 +1,121 @@
+"""Scores of a reconstruction bundle on fully sampled exams."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import numpy as np
+
+from infra.errors import InputError
+from infra.records import digest
+from infra.storage import Location, locate
+from models.networks.spec import RECON_NETWORKS
+from tasks.anatomy.prepared import PreparedExam
+from tasks.anatomy.requests import FullExams, Preparation, after_preparing, preparations
+from tasks.cohort.scans import Exam
+from tasks.cohort.volumes import read_anatomy, read_map
+from tasks.format_1.trainings import exam_key
+from tasks.methods.bundle import Bundle
+from tasks.methods.method import Entries, Scores
+from tasks.methods.recon.card import ReconCard
+from tasks.methods.recon.result import reconstructed
+from tasks.methods.recon.settings import ReconEvaluation
+from tasks.quality import Figures, Limit
+from tasks.runner.items import Item, Rejection, Selection
+
+_LESIONS = re.compile(r"(?:.*/)?(sub-[^_/]+(?:_ses-[^_/]+)?)_[^/]*(?i:lesion)[^/]*\.nii(?:\.gz)?")
+STRIPPED_FLOOR = 0.02
+"""In a stripped image, the brain is whatever is brighter than this share of the peak."""
+
+
+class ScoreFigures(Figures):
+    gain_db: Annotated[float, Limit("the result gains little over zero-filling", 5, 1)]
+
+
+@dataclass(frozen=True)
+class Case:
+    preparation: Preparation
+    lesions: list[Location]
+    subject_key: str
+
+
+def subject_key(selection: Selection, subject: str) -> str:
+    """Return the digest by which a card knows a training subject within its cohort."""
+    return digest(selection.name, subject)
+
+
+def _lesion_masks(root: Location) -> dict[str, dict[Location, str]]:
+    """Return the masks with their identities, by the name of their exam."""
+    found: dict[str, dict[Location, str]] = defaultdict(dict)
+    for path, identity in sorted(root.files(lambda folder: "/." not in f"/{folder}" and ".zarr" not in folder).items()):
+        if match := _LESIONS.fullmatch(path):
+            found[match[1]][root / path] = identity
+    return found
+
+
+def test_cases(data: FullExams, card: ReconCard, options: ReconEvaluation) -> Entries:
+    """Return the cohort's full exams with their lesion masks."""
+    (selection,) = data.selections
+    masks = _lesion_masks(locate(options.lesions) if options.lesions else selection.cohort.root)
+    if options.lesions and not masks:
+        raise InputError(f"{options.lesions} holds no sub-*_*lesion*.nii[.gz]")
+    chosen = data.preprocess.model_dump(include={"ratio", "prefer"}, exclude_unset=True)
+    entries: list[Item[Any] | Rejection] = []
+    for entry in after_preparing(preparations(selection.cohort.exams, card.preprocess.model_copy(update=chosen), "full")):
+        if isinstance(entry, Item):
+            own = masks.get(Exam(entry.subject, entry.session).name, {})
+            case: Any = Case(entry.job, list(own), subject_key(selection, entry.subject))
+            entry = replace(entry, job=case, files=own, format_1_key="")
+        entries.append(entry)
+    return entries
+
+
+def _lesions(case: Case, exam: PreparedExam) -> np.ndarray:
+    if len(case.lesions) > 1:
+        raise InputError(f"several lesion masks for one exam: {', '.join(map(str, case.lesions))}; give --lesions")
+    for location in case.lesions:
+        mask = read_map(location)[0].viewed_like(exam.grid.affine)
+        if not mask.shares_grid(exam.grid):
+            raise InputError(f"{location} is not on the grid of {case.preparation.pair.t2.short_name}")
+        return mask.voxels > 0
+    return np.zeros(exam.grid.voxels.shape, bool)
+
+
+def _is_trained_on(card: ReconCard, case: Case, exam: PreparedExam) -> bool:
+    return (
+        not set(card.training.scan_fingerprints).isdisjoint(exam.description.fingerprints)
+        or case.subject_key in card.training.subject_keys
+        or exam_key(case.preparation.pair.t2) in card.training.exam_keys
+    )
+
+
+def score_exam(bundle: Bundle[ReconCard], case: Case, exam: PreparedExam) -> Scores:
+    from models.metrics import image_scores
+    from tasks.pictures.exam import exam_sheet
+
+    card, source = bundle.card, case.preparation.pair.t2
+    result, zero_filled = reconstructed(bundle, case.preparation, exam)
+    if card.preprocess.recipe == "paper":
+        truth = exam.read("t2") * exam.read("gain")
+    else:
+        truth = read_anatomy(source.location)[0].arranged_like(exam.grid.affine).voxels
+    brain = truth > STRIPPED_FLOOR * truth.max() if exam.stripped else exam.read("mask")
+    regions = {"brain": brain, "whole": np.ones_like(brain), "lesions": _lesions(case, exam)}
+    scores = {"network": image_scores(result, truth, regions), "zero-filled": image_scores(zero_filled, truth, regions)}
+    common = {
+        "scan": source.stem(),
+        "subject": source.entities["sub"],
+        "trained_on": _is_trained_on(card, case, exam),
+        "network": next((name for name, spec in RECON_NETWORKS.items() if spec == card.network), card.network.kind),
+        "inputs": card.inputs,
+        "ratio": case.preparation.settings.ratio,
+    }
+    rows = [
+        common | {"method": method, "region": region} | scores[method][region]
+        for region in scores["network"]
+        for method in scores
+    ]
+    figures = ScoreFigures(gain_db=scores["network"]["brain"]["psnr_db"] - scores["zero-filled"]["brain"]["psnr_db"])
+    picture = exam_sheet(exam, {"Zero-filled": zero_filled, "Result": result}, truth)
+    return Scores(rows, picture, exam.figures.judge(source.location) + figures.judge(source.location))

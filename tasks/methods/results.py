@@ -1,0 +1,25 @@
+"""Applying a model to one scan. The inference stage and the Python calls both go through here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from infra.errors import InputError
+from tasks.methods.bundle import Bundle
+from tasks.methods.method import Result
+from tasks.quality import Judgement
+
+if TYPE_CHECKING:
+    from tasks.anatomy.prepared import PreparedExam
+
+
+def apply_model(bundle: Bundle[Any], job: Any, prepared: Sequence["PreparedExam"]) -> Result:
+    """Return a method's result, marked with its model and with that model's own doubts."""
+    result = bundle.method.apply(bundle, job, prepared)
+    if not all(np.isfinite(each.image.dataobj).all() for each in result.images.values()):
+        raise InputError(f"the model {bundle.label} gave values that are not finite")
+    images = {name: replace(each, metadata={**each.metadata, **bundle.provenance}) for name, each in result.images.items()}
+    doubts = [f"its model has a doubt: {doubt}" for doubt in bundle.card.training.doubts]
+    return replace(result, images=images, judgement=result.judgement + Judgement(doubts=doubts))
