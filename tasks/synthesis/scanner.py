@@ -9,6 +9,7 @@ from models.fields import random_field
 from models.kspace import fit_matrix, to_image, to_kspace
 from models.physics.echoes import main_echoes, stays_distorted
 from models.physics.encoding import Motion
+from models.physics.noise import sample_noise
 from models.physics.protocol import Gradient, Protocol, Train
 from models.physics.signal import Conditions, Phantom, simulate
 from models.physics.slice_profile import slice_layers
@@ -202,7 +203,7 @@ def scan(rng: np.random.Generator, protocol: Protocol, tissue: Tissue, ranges: N
 
     low, high = ranges.noise  # It is drawn log-uniformly, over at most two decades.
     noise = draws.record("noise", high * (max(low, high / 100) / high) ** rng.random() if high else 0)
-    sigma = noise * np.abs(to_image(kspace)).max() * np.sqrt(np.prod(protocol.matrix))
+    sigma = sample_noise(protocol, noise)[:, None, None]
     kspace = kspace + sigma * rng.standard_normal((*kspace.shape, 2), np.float32).view(np.complex64)[..., 0]
     return Sample(kspace.astype(np.complex64), _labels(protocol, conditions, tissue, phantom, b0), draws.values)
 

@@ -30,7 +30,7 @@ class Nonidealities(Settings):
     """The ranges from which each simulated scan draws its imperfections."""
 
     noise: Annotated[Range, _between(0, 0.5)] = (0.001, 0.05)
-    """The standard deviation of real and imaginary noise, relative to the image's peak. It is drawn log-uniformly."""
+    """The standard deviation of the noise over M0, in a 12 mm3 voxel sampled for 40 ms. It is drawn log-uniformly."""
     b1: Annotated[Range, _between(0.1, 2)] = (0.7, 1.3)
     """The bounds of the smooth B1 field, which multiplies all flip angles."""
     b0_hz: Annotated[Range, _between(-1000, 1000)] = (-100, 100)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -127,16 +129,21 @@ def test_labels_are_distorted_exactly_where_the_scan_cannot_be_undistorted(name,
     assert shifted.labels["t2star"][64, 64] == pytest.approx(1 / (1 / 0.08 + 5))
 
 
-def test_noise_has_the_level_asked_for():
+@pytest.mark.parametrize(("flip", "thickness", "dwell"), [(30, 4, 1), (3, 4, 1), (30, 2, 1), (30, 4, 0.25)])
+def test_noise_follows_the_voxel_and_the_bandwidth_and_not_the_signal(flip, thickness, dwell):
+    shipped = load_protocol("gre-moled")
+    protocol = replace(
+        shipped,
+        slice_thickness=thickness / 1e3,
+        pulses=tuple(replace(pulse, flip=np.radians(flip)) for pulse in shipped.pulses),
+        trains=(replace(shipped.trains[0], dwell=dwell * 0.04 / 128**2),),
+    )
     clean, noisy = (
-        to_image(
-            scan(
-                np.random.default_rng(0), load_protocol("gre-moled"), disc(), Nonidealities(**PERFECT | {"noise": n})
-            ).kspace
-        )
+        to_image(scan(np.random.default_rng(0), protocol, disc(), Nonidealities(**PERFECT | {"noise": n})).kspace)
         for n in (0, 0.02)
     )
-    assert (noisy - clean).real.std() / np.abs(clean).max() == pytest.approx(0.02, rel=0.03)
+    voxel = (220 / 128) ** 2 * thickness
+    assert (noisy - clean).real.std() == pytest.approx(0.02 * 12 / voxel / np.sqrt(dwell), rel=0.03)
 
 
 @pytest.mark.parametrize(("acceleration", "ghost_at"), [(1, 0), (2, 32)])
