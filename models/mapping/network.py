@@ -14,7 +14,7 @@ from models.mapping.features import complex_features, echo_features
 from models.mapping.field_map import undistorted
 from models.networks.backbone import Backbone
 from models.networks.spec import NetworkSpec
-from models.physics.echoes import encoded_maps
+from models.physics.echoes import varying_decays
 from models.physics.protocol import Protocol
 
 VALID_RANGE = (0.005, 0.65)
@@ -53,7 +53,7 @@ class Mapper(nn.Module):
 
     def __init__(self, spec: MappingSpec) -> None:
         super().__init__()
-        self.spec, self.maps = spec, encoded_maps(spec.protocol)
+        self.spec, self.maps = spec, varying_decays(spec.protocol)
         blank = torch.ones((1, len(spec.protocol.trains), *spec.protocol.matrix), dtype=torch.complex64)
         self.backbone = Backbone(spec.network, features(blank, spec).shape[1], 2 * len(self.maps))
         self.familiarity = Familiarity(spec.protocol)

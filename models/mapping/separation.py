@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from models.physics.echoes import decay_times, encoded_maps, main_echoes
+from models.physics.echoes import decay_times, main_echoes, varying_decays
 from models.physics.protocol import Protocol
 
 WINDOW = 0.42
@@ -85,7 +85,7 @@ def power(values: Tensor) -> Tensor:
 
 def fit_echoes(kspace: Tensor, protocol: Protocol) -> Tensor:
     """The baseline: a weighted log-linear fit to the separated echoes, at the nominal flip angles."""
-    main, maps, times = main_echoes(protocol), encoded_maps(protocol), decay_times(protocol)
+    main, maps, times = main_echoes(protocol), varying_decays(protocol), decay_times(protocol)
     design = torch.tensor([[1.0] * len(main), *(times[name] for name in maps)], device=kspace.device).T.double()
     magnitudes = separate(kspace, protocol).echoes.abs().movedim(1, -1).double()
     magnitudes = (magnitudes / magnitudes.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)).clamp(min=1e-4)

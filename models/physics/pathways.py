@@ -53,12 +53,15 @@ class Pathways:
         """Return the pathways that a mask or an array of indices selects."""
         return Pathways(**{name: values[chosen] for name, values in vars(self).items()})
 
-    def peak_amplitude(self, flips: np.ndarray) -> np.ndarray:
-        """Return each pathway's largest amplitude before relaxation, over flip angles of shape (cases, pulses)."""
+    def flip_factors(self, flips: np.ndarray) -> np.ndarray:
+        """Return the product of the pulses' factors as (cases, pathways), for flip angles of shape (cases, pulses)."""
         halves = flips / 2
         table = np.stack([np.cos(halves) ** 2, np.sin(halves) ** 2, np.sin(flips), np.cos(flips), flips**0], -1)
-        products = table[:, np.arange(self.factors.shape[1]), self.factors].prod(-1)
-        return np.abs(products).max(0) * np.abs(self.constant)
+        return table[:, np.arange(self.factors.shape[1]), self.factors].prod(-1)
+
+    def peak_amplitude(self, flips: np.ndarray) -> np.ndarray:
+        """Return each pathway's largest amplitude before relaxation, over flip angles of shape (cases, pulses)."""
+        return np.abs(self.flip_factors(flips)).max(0) * np.abs(self.constant)
 
 
 def _uncrushed_states(dephasing: np.ndarray) -> np.ndarray:

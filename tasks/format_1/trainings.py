@@ -6,7 +6,7 @@ from typing import Any
 from infra.records import digest
 from infra.storage import Location, size_of
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
-from models.physics.echoes import encoded_maps, stays_distorted
+from models.physics.echoes import stays_distorted, varying_decays
 from tasks.format_1 import keys
 
 _ANY_TRAINING = {"steps": None, "minutes": None, "epochs": None, "seed": 0, "batch": 8, "network": "compact"} | {
@@ -68,7 +68,7 @@ def _mapping_card(chosen: dict[str, Any], data: Any, _: Any) -> dict[str, Any]:
         "task": "mapping",
         "network": _network(MAPPING_NETWORKS[chosen["network"]]),
         "features": chosen["features"],
-        "maps": encoded_maps(data.protocol),
+        "maps": varying_decays(data.protocol),
         "geometry": "distorted" if stays_distorted(data.protocol) else "undistorted",
         "normalisation": "each slice over its own brightness",
         "valid_range_s": [0.015, 0.3],

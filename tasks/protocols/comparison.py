@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from models.physics.echoes import encoded_maps, main_echoes
+from models.physics.echoes import main_echoes, varying_decays
 from models.physics.protocol import Protocol
 
 ECHO_TIME_TOLERANCE = 1e-3
@@ -30,4 +30,4 @@ def same_timing(first: Protocol, second: Protocol) -> bool:
 
 def suffix_of(protocol: Protocol) -> str:
     """Return the BIDS suffix that scans of this protocol take."""
-    return "T2w" if "t2" in encoded_maps(protocol) else "T2starw"
+    return "T2w" if "t2" in varying_decays(protocol) else "T2starw"

@@ -7,7 +7,8 @@ import numpy as np
 
 from infra.errors import InputError
 from infra.storage import Location
-from models.physics.echoes import MAP_NAMES, echoes, encoded_maps, stays_distorted
+from models.physics.echoes import MAP_NAMES, echoes, stays_distorted
+from models.physics.precision import encoded_maps
 from models.physics.protocol import Protocol, UnsupportedSequenceError
 
 MAX_SIDE = 4096

@@ -6,7 +6,7 @@ import pypulseq as pp
 import pytest
 
 from infra.errors import InputError
-from models.physics.echoes import encoded_maps, main_echoes
+from models.physics.echoes import main_echoes, varying_decays
 from models.physics.protocol import Protocol
 from models.physics.signal import Phantom, simulate
 from tasks.protocols.loading import load_protocol
@@ -29,7 +29,7 @@ def test_built_in_protocols_have_their_published_echoes(name, times, maps):
     echoes = main_echoes(protocol)
     assert [echo.echo_time * 1e3 for echo in echoes] == pytest.approx(times, abs=0.7)
     assert np.round([echo.position for echo in echoes[:4]]).tolist() == [[-16, -48], [6, -16], [-5, 16], [17, 47]]
-    assert encoded_maps(protocol) == maps and Protocol.from_json(asdict(protocol)) == protocol
+    assert varying_decays(protocol) == maps and Protocol.from_json(asdict(protocol)) == protocol
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import numpy as np
 from infra.errors import InputError
 from infra.records import digest
 from models.networks.spec import MAPPING_NETWORKS
-from models.physics.echoes import encoded_maps, stays_distorted
+from models.physics.echoes import stays_distorted, varying_decays
+from models.physics.precision import trainable_maps
 from tasks.cohort import pairing
 from tasks.cohort.scans import Exam, Scan, files_of
 from tasks.format_1 import keys
@@ -71,7 +72,7 @@ class Mapping(Method[MappingCard, SimulatedSet]):
         return map_scan(bundle, job)
 
     def training_inputs(self, data: SimulatedSet) -> Entries:
-        if not encoded_maps(data.protocol):
+        if not trainable_maps(data.protocol):
             raise InputError(f"the echoes of {data.protocol.name} encode neither T2 nor T2*; see `quickmri protocol`")
         if not len(data.indices(held_out=False)):
             raise InputError(f"{data.root} holds only validation samples; simulate more")
@@ -87,7 +88,7 @@ class Mapping(Method[MappingCard, SimulatedSet]):
             task="mapping",
             network=start.card.network if start else MAPPING_NETWORKS[settings.network],
             features=start.card.features if start else settings.features,
-            maps=list(encoded_maps(data.protocol)),
+            maps=list(varying_decays(data.protocol)),
             geometry="distorted" if stays_distorted(data.protocol) else "undistorted",
             normalisation="each slice over its own brightness",
             protocol=data.protocol,
