@@ -23,6 +23,14 @@ _TUNING = {
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120",
     "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for torch's large tensors.
 }
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS",
+)
+"""The numerical libraries read their number of threads from these when they are imported."""
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # These name files, and must keep doing so from another folder.
 _AWS_FILES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE", "AWS_WEB_IDENTITY_TOKEN_FILE")

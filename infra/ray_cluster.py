@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from infra.environment import cores, own_signals, private_folder, variables
+from infra.environment import LOOPBACK_INTERFACE, cores, own_signals, private_folder, variables
 from infra.errors import InputError
 
 _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Also read on Linux: listen on loopback only.
-    "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
+    "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "RAY_worker_niceness": "0",  # At the default, workers starve on a busy machine.
 }
 _TOKEN = secrets.token_hex(32)

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from infra.environment import set_defaults
 from infra.executors import inline
 from infra.storage import locate
-from tasks.engines import Engines
+from tasks.runner.engines import Engines
 from tasks.trainer.loop import train
 from tests import servers
 
@@ -59,7 +59,7 @@ def no_cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engines, "executor", lambda *_: inline)
         patch.setattr(Engines, "start_ray", lambda _: None)
-        patch.setattr("tasks.train.launch.launch", lambda job, *_: train(job, torch.device("cpu"), threads=2))
+        patch.setattr("tasks.train.launch.launch", lambda job, *_: train(job, torch.device("cpu"), cores=2))
         yield
 
 

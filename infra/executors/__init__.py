@@ -4,10 +4,15 @@ import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from infra.environment import limit_threads
 from infra.errors import InputError, reason
+
+Work = Literal["cpu", "inference", "training"]
+"""Inference and training take GPUs where there are any that work."""
+MOST_THREADS = 4
+"""More threads than this gain little on one scan or one fold."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,6 @@ def attempt(function: Callable[[Any], Any], item: Any, threads: int | None = Non
 
 
 def inline(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-    """Run the items in this process, for work that is too small to repay starting a cluster."""
+    """Run the items in this process, for work that is brief or starts workers of its own."""
     for index, item in enumerate(items):
         yield index, attempt(function, item)

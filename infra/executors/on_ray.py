@@ -6,13 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 
-from infra.executors import Failure, attempt, timed_out
+from infra.executors import MOST_THREADS, Failure, Work, attempt, timed_out
 from infra.executors.ray_errors import failure_from_ray
 from infra.logs import LOG
 from infra.ray_resources import (
@@ -26,10 +26,6 @@ from infra.ray_resources import (
     usable_resources,
 )
 
-Work = Literal["cpu", "inference", "training"]
-"""Inference and training take GPUs where there are any that work."""
-MOST_THREADS = 4
-"""More threads than this gain little on one scan or one fold."""
 PATIENCE_SECONDS = 60
 """The user is told when no worker has started within this time."""
 

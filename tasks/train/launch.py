@@ -1,92 +1,62 @@
-"""Running the training loop on the workers of Ray Train."""
+"""Starting the workers of a training run, following them, and resuming after a failure."""
 
-import pickle
 import tempfile
 import threading
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
-from typing import Any
+from functools import partial
 
-import ray.train
-import ray.train.torch
 import torch
-from ray import cloudpickle
-from ray.exceptions import RayError
 
-from infra.environment import own_signals, variables
+from infra.environment import cores
 from infra.errors import InputError, StorageError
-from infra.executors import Failure, failure_from
-from infra.executors.ray_errors import failure_from_ray
+from infra.executors import Failure
+from infra.executors.on_processes import LocalProcesses
 from infra.logs import LOG
-from infra.ray_cluster import on_ray_cluster
-from infra.ray_resources import MOST_CORES_PER_TRAINING_GPU, Allocation, Resources, Say, require_cuda, usable_resources
 from infra.storage import Location
-from tasks.train.rendezvous import WorkersJoinThemselves, join_through_file
+from tasks.runner.engines import Engines
+from tasks.train.rendezvous import join_through_file
 from tasks.trainer.loop import Job, run_worker
 from tasks.trainer.result import TrainingResult, is_finished, read_result
 from tasks.trainer.scratch import PROGRESS
+from tasks.trainer.settings import TrainSettings
 
 ATTEMPTS = 3
-_PROMPT_HEALTH_CHECKS = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+MOST_STEPS_WITHOUT_CLUSTER = 200
+MOST_MINUTES_WITHOUT_CLUSTER = 1
+"""A training on CPUs within either budget runs in plain processes, since starting Ray Train takes about as long."""
 
 
-def allocate_trainers(resources: Resources, workers: int | None) -> Allocation:
-    """Give each worker a GPU and cores for its loaders, or without GPUs an equal share of the CPUs."""
-    if not resources.total_gpus:
-        return resources.on_cpus(workers)
-    count = workers or max(1, resources.gpus)
-    if count > resources.total_gpus:
-        raise InputError(f"{count} training workers need a GPU each, and there are {resources.total_gpus}")
-    return Allocation(count, resources.on_gpus(min(count, max(1, resources.gpus)), MOST_CORES_PER_TRAINING_GPU).cpus, 1)
+def _is_brief(settings: TrainSettings) -> bool:
+    if settings.steps:
+        return settings.steps <= MOST_STEPS_WITHOUT_CLUSTER
+    return settings.minutes is not None and settings.minutes <= MOST_MINUTES_WITHOUT_CLUSTER
 
 
-def _work(config: dict[str, Any]) -> None:
-    """Run one worker. The job arrives pickled, so that a module that is missing here is reported as such."""
-    allocation: Allocation = config["allocation"]
-    if allocation.gpus:
-        require_cuda()
-    device = ray.train.torch.get_device() if allocation.gpus else torch.device("cpu")
-    if config["meeting_folder"]:
-        join_through_file(config["meeting_folder"], device)
-    run_worker(pickle.loads(config["job"]), device, allocation.cores)
+def _work_locally(job: Job, meeting_file: str, workers: int, threads: int, rank: int) -> None:
+    join_through_file(meeting_file, rank, workers, torch.device("cpu"))
+    run_worker(job, torch.device("cpu"), threads)
 
 
-def _cause(error: BaseException) -> Failure:
-    """Find the first cause in an error of Ray Train. When one worker fails, the others lose their connection."""
-    if isinstance(error, ray.train.WorkerGroupError) and error.worker_failures:
-        causes = [_cause(each) for each in error.worker_failures.values()]
-        return min(causes, key=lambda cause: (cause.retry, "connection" in cause.reason.lower()))
-    for wrapped in ("controller_failure", "health_check_failure"):
-        if inner := getattr(error, wrapped, None):
-            return _cause(inner)
-    return failure_from_ray(error) if isinstance(error, RayError) else failure_from(error)
+def _attempt_locally(job: Job, workers: int) -> Failure | None:
+    """Run the workers once in plain processes. The first that fails ends the others, which would wait for it."""
+    threads = max(1, cores() // workers)
+    with tempfile.TemporaryDirectory() as folder, closing(LocalProcesses()) as processes:
+        work = partial(_work_locally, job, f"{folder}/meeting", workers, threads)
+        with closing(processes.run(work, range(workers), workers, threads)) as results:
+            return next((failure for _, failure in results if failure), None)
 
 
-def _attempt(job: Job, allocation: Allocation) -> Failure | None:
-    """Run the workers once, from the checkpoint if there is one."""
-    with own_signals(), tempfile.TemporaryDirectory() as folder, variables(_PROMPT_HEALTH_CHECKS):
-        meeting_folder = None if on_ray_cluster() else folder
-        config = {"job": cloudpickle.dumps(job), "allocation": allocation, "meeting_folder": meeting_folder}
-        scaling = ray.train.ScalingConfig(
-            num_workers=allocation.workers, use_gpu=bool(allocation.gpus), resources_per_worker={"CPU": allocation.cpus}
-        )
-        trainer = ray.train.torch.TorchTrainer(
-            _work,
-            train_loop_config=config,
-            torch_config=WorkersJoinThemselves() if meeting_folder else None,
-            scaling_config=scaling,
-            run_config=ray.train.RunConfig(name=uuid.uuid4().hex, storage_path=folder),
-        )
-        try:
-            trainer.fit()
-        except SystemExit:  # Ray Train answers Ctrl-C by exiting with success.
-            raise KeyboardInterrupt from None
-        except (ray.train.TrainingFailedError, RayError) as error:
-            LOG.warning("%s", error)
-            return _cause(error)
-    return None
+def _way_to_train(job: Job, engines: Engines) -> Callable[[], Failure | None]:
+    """Return a function that runs the workers once. Both ways take the same number of workers, and give one result."""
+    if engines.may_skip_clusters and _is_brief(job.task.settings) and not torch.cuda.is_available():
+        engines.stop_idle_workers()
+        return partial(_attempt_locally, job, engines.options.workers or cores())
+    engines.start_ray()
+    from tasks.train.on_ray_train import attempt_on_ray, reserve_trainers
+
+    return partial(attempt_on_ray, job, reserve_trainers(engines.options.workers, engines.say))
 
 
 @contextmanager
@@ -106,25 +76,23 @@ def _following(progress: Location, show: Callable[[float], None]) -> Iterator[No
         finished.set()
 
 
-def _train(job: Job, workers: int | None, say: Say) -> None:
-    resources = usable_resources(say)
-    allocation = allocate_trainers(resources, workers)
-    if allocation.gpus * allocation.workers > resources.gpus or allocation.cpus * allocation.workers > resources.cpus:
-        say(f"waiting for other jobs to leave room on the Ray cluster for {allocation.workers} training workers")
+def _train(job: Job, engines: Engines) -> None:
+    run_workers = _way_to_train(job, engines)
     for attempt in range(1, ATTEMPTS + 1):
-        if not (failure := _attempt(job, allocation)):
+        if not (failure := run_workers()):
             return
+        LOG.warning("training: %s\n%s", failure.reason, failure.details)
         if not failure.retry:
             raise InputError(failure.reason)
         if attempt == ATTEMPTS:
             raise InputError(f"training failed {ATTEMPTS} times: {failure.reason}")
-        say(f"training resumes from its checkpoint, after a failure: {failure.reason}")
+        engines.say(f"training resumes from its checkpoint, after a failure: {failure.reason}")
 
 
-def launch(job: Job, workers: int | None, show: Callable[[float], None], say: Say = LOG.warning) -> TrainingResult:
-    """Train on the Ray cluster, unless the job has finished before. `show` is given the share of the budget spent."""
+def launch(job: Job, engines: Engines, show: Callable[[float], None]) -> TrainingResult:
+    """Train, unless the job has finished before. `show` is given the share of the budget that is spent."""
     if not is_finished(job.scratch):
         with _following(job.scratch / PROGRESS, show):
-            _train(job, workers, say)
+            _train(job, engines)
     show(1)
     return read_result(job.scratch)

@@ -3,37 +3,16 @@
 torch's TCP rendezvous listens on every interface, and asks the DNS server for its peers' names.
 """
 
-import uuid
-from dataclasses import dataclass
+import os
 
-import ray.train
 import torch
-from ray.train.backend import Backend
-from ray.train.collective import broadcast_from_rank_zero
-from ray.train.torch import TorchConfig
+
+from infra.environment import LOOPBACK_INTERFACE
 
 
-class _NoProcessGroup(Backend):
-    share_cuda_visible_devices = True
-
-
-@dataclass
-class WorkersJoinThemselves(TorchConfig):
-    """Tells Ray Train to leave torch's process group to `join_through_file`."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _NoProcessGroup
-
-
-def join_through_file(folder: str, device: torch.device) -> None:
-    """Join this worker to the others, if there are any."""
-    context = ray.train.get_context()
-    if context.get_world_size() == 1:
-        return
-    # The name is new each time, since restarted workers must not meet what the earlier ones wrote.
-    name = broadcast_from_rank_zero(uuid.uuid4().hex)
-    rank, workers = context.get_world_rank(), context.get_world_size()
-    store = torch.distributed.FileStore(f"{folder}/{name}", workers)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=workers)
+def join_through_file(path: str, rank: int, workers: int, device: torch.device) -> None:
+    """Join this worker to the others, if there are any. The file must be new, also for workers that are restarted."""
+    if workers > 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+        store, backend = torch.distributed.FileStore(path, workers), "nccl" if device.type == "cuda" else "gloo"
+        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=workers)

@@ -43,7 +43,6 @@ def _live_curves(scratch: Location, out: OwnedFolder, record: str) -> Iterator[C
 
 
 def _on_ray_train(run: Run, stage: str, record: str, item: Item[Training]) -> Product:
-    run.engines.start_ray()
     from tasks.train.launch import launch
 
     def run_job(job: Any) -> Any:
@@ -56,7 +55,7 @@ def _on_ray_train(run: Run, stage: str, record: str, item: Item[Training]) -> Pr
                 show(share)
                 copy_curves()
 
-            return launch(job, run.options.workers, follow)
+            return launch(job, run.engines, follow)
 
     return item.job.carry_out(item, run_job)
 

@@ -8,7 +8,7 @@ from infra import ray_resources
 from infra.errors import InputError
 from infra.executors.on_ray import allocate
 from infra.ray_resources import Allocation, Node, Resources, cuda_problem, require_resources, usable_resources
-from tasks.train.launch import allocate_trainers
+from tasks.train.on_ray_train import allocate_trainers
 from tasks.trainer.feeding import loader_count
 
 

@@ -1,10 +1,14 @@
 """A method that fits y = 3 x0 - 2 x1 with two linear layers, so that the loop can be tested in milliseconds."""
 
-from dataclasses import dataclass
+import os
+import signal
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from tasks.trainer import loop
 from tasks.trainer.loop import Job
 from tasks.trainer.phase import Assessment, Phase
 from tasks.trainer.settings import TrainSettings
@@ -59,3 +63,25 @@ class ToyTask:
 def toy_job(scratch, start=None, validates=True, pretrains=False, **settings):
     task = ToyTask(TrainSettings(**{"learning_rate": 0.1} | settings), validates, pretrains)
     return Job(task, build_model, scratch, start)
+
+
+def mortal(job, marker):
+    """Return the job with a second worker that is killed once, at step 25, and a checkpoint at each step."""
+
+    @dataclass(frozen=True)
+    class MortalTask(ToyTask):
+        def phases(self, model, share):
+            loop.CHECKPOINT_SECONDS = 0
+            (phase,) = ToyTask.phases(self, model, share)
+
+            def batches(step, rng):
+                if share.rank == 1:
+                    with open(marker, "a") as steps:
+                        print(step, file=steps)
+                    if step == 25 and len(Path(marker).read_text().split()) == 26:
+                        os.kill(os.getpid(), signal.SIGKILL)
+                return phase.batches(step, rng)
+
+            return [replace(phase, batches=batches)]
+
+    return replace(job, task=MortalTask(job.task.settings))
