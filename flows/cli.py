@@ -8,24 +8,24 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
-from flows.config import read_config, single
+from flows import protocol_commands
+from flows.config import given, read_config, single
+from flows.flags import OPTIONS, PREPROCESS, Flat, Json, Options, Prefect, Preprocess
 from flows.launch import launch
+from flows.method_commands import FoldSettings, train
 from infra.environment import set_defaults
-from infra.errors import reason
+from infra.errors import InputError, reason
 from infra.storage import locate
 from infra.version import __version__
-from tasks.anatomy.settings import PreprocessSettings
-from tasks.evaluate.settings import EvaluateSettings, FoldSettings
 from tasks.importing.settings import ImportSettings
-from tasks.infer.settings import InferSettings
-from tasks.methods.mapping.settings import MappingSettings
-from tasks.methods.recon.settings import ReconSettings
-from tasks.protocols.names import ProtocolSource
-from tasks.settings import SHIPPED_BUNDLES, RunOptions, explain
+from tasks.methods.options import EvaluateSettings, InferSettings
+from tasks.methods.registry import NAMES, profile_of
+from tasks.preprocess.settings import ExportSettings
+from tasks.runner.status import summary
+from tasks.settings import SHIPPED_BUNDLES, explain
 from tasks.simulate.settings import SimulateSettings
-from tasks.status import exit_code, read_status, summary
 
 app = App(
     name="quickmri",
@@ -37,18 +37,9 @@ app = App(
     ),
 )
 app.register_install_completion_command()
-train = App(name="train", help="Train a model into OUT/model.")
 app.command(train)
-
-Flat = Parameter(name="*")
-Options = Annotated[RunOptions, Parameter(name="*", group="Running")]
-Preprocess = Annotated[PreprocessSettings, Parameter(name="*", group="Preprocessing")]
-Prefect = Annotated[
-    bool | None,
-    Parameter(group="Running", help="Record the run in Prefect. Default: when PREFECT_API_URL is set."),
-]
-Json = Annotated[bool, Parameter(name="--json", negative=(), help="Print JSON.")]
-_OPTIONS, _PREPROCESS = RunOptions.model_construct(), PreprocessSettings.model_construct()
+app.command(protocol_commands.protocol)
+app.command(protocol_commands.signal)
 
 
 @app.command
@@ -85,7 +76,8 @@ def check(
     else:
         for finding in findings:
             name = f"sub-{finding.subject}" + (f" ses-{finding.session}" if finding.session else "")
-            print(f"{name}: {', '.join(finding.uses) or 'unusable'}", *finding.problems, sep="\n  problem: ")
+            remarks = [f"problem: {each}" for each in finding.problems] + [f"doubt: {each}" for each in finding.doubts]
+            print(f"{name}: {', '.join(finding.uses) or 'unusable'}", *remarks, sep="\n  ")
         print(f"{len(findings)} exams, {troubled} with problems")
     return 0 if not troubled else 1 if any(finding.uses for finding in findings) else 2
 
@@ -107,8 +99,8 @@ def preprocess(
     out: str,
     /,
     *,
-    settings: Preprocess = _PREPROCESS,
-    options: Options = _OPTIONS,
+    settings: Annotated[ExportSettings | None, Parameter(name="*", group="Preprocessing")] = None,
+    options: Options = OPTIONS,
     prefect: Prefect = None,
 ) -> int:
     """Denoise, register, mask, bias-correct and normalise each T1w and T2w pair.
@@ -119,84 +111,14 @@ def preprocess(
 
 
 @app.command
-def protocol(
-    protocol: str, /, *, plot: Annotated[str | None, Parameter(help="Also draw it to this PNG file.")] = None
-) -> None:
-    """Print a MOLED protocol's pulses, trains, echo times and echo positions.
-
-    Example: quickmri protocol se-moled --plot se-moled.png
-    """
-    from tasks.protocols import inspection
-    from tasks.protocols.loading import load_protocol
-
-    loaded = load_protocol(TypeAdapter(ProtocolSource).validate_python(protocol))
-    print("\n".join(inspection.describe(loaded)))
-    if plot:
-        inspection.plot(loaded, locate(plot))
-
-
-@app.command(name="signal")
-def signal_command(
-    protocol: str, phantom: str, out: str, /, *, exact: Annotated[bool, Parameter(help="Prune nothing.")] = False
-) -> None:
-    """Simulate one shot on a phantom's maps (m0, t1, t2; optionally t2_prime, b0, b1).
-
-    Example: quickmri signal mine.seq phantom.npz signal.npy --exact
-    """
-    from tasks.protocols.inspection import write_signal
-    from tasks.protocols.loading import load_protocol
-
-    loaded = load_protocol(TypeAdapter(ProtocolSource).validate_python(protocol))
-    print(f"Wrote a signal of shape {write_signal(loaded, locate(phantom), locate(out), exact)} to {out}")
-
-
-@app.command
 def simulate(
-    out: str, /, *, settings: Annotated[SimulateSettings, Flat], options: Options = _OPTIONS, prefect: Prefect = None
+    out: str, /, *, settings: Annotated[SimulateSettings, Flat], options: Options = OPTIONS, prefect: Prefect = None
 ) -> int:
     """Simulate a MOLED training set.
 
     Example: quickmri simulate simulated --protocol se-moled --samples 5000
     """
     return launch(single(out, options, "simulate", settings=settings, out=out), prefect)
-
-
-@train.command
-def recon(
-    out: str,
-    /,
-    *,
-    cohort: Annotated[list[str], Parameter(help="Cohorts with full T1w and T2w pairs.")],
-    settings: Annotated[ReconSettings | None, Flat] = None,
-    preprocess: Preprocess = _PREPROCESS,
-    options: Options = _OPTIONS,
-    prefect: Prefect = None,
-) -> int:
-    """Train the reconstruction of T2w from T1w and a fast scan.
-
-    Example: quickmri train recon my-model --cohort /data/study --minutes 30
-    """
-    return launch(
-        single(out, options, "train", "recon", settings=settings, cohort=cohort, out=out, preprocess=preprocess),
-        prefect,
-    )
-
-
-@train.command
-def mapping(
-    out: str,
-    /,
-    *,
-    data: Annotated[str, Parameter(help="The OUT of `quickmri simulate`.")],
-    settings: Annotated[MappingSettings | None, Flat] = None,
-    options: Options = _OPTIONS,
-    prefect: Prefect = None,
-) -> int:
-    """Train the mapping of T2 or T2* from MOLED scans.
-
-    Example: quickmri train mapping my-model --data simulated --minutes 30
-    """
-    return launch(single(out, options, "train", "mapping", settings=settings, data=data, out=out), prefect)
 
 
 _MODEL_HELP = f"A training run's OUT/model, or a shipped bundle: {', '.join(SHIPPED_BUNDLES)}."
@@ -210,7 +132,7 @@ def infer(
     *,
     model: Annotated[str, Parameter(help=_MODEL_HELP)],
     settings: Annotated[InferSettings | None, Flat] = None,
-    options: Options = _OPTIONS,
+    options: Options = OPTIONS,
     prefect: Prefect = None,
 ) -> int:
     """Reconstruct or map a cohort's scans, as the model decides.
@@ -230,8 +152,8 @@ def evaluate(
     data: Annotated[str | None, Parameter(help="A simulated set, for a mapping.")] = None,
     settings: Annotated[EvaluateSettings | None, Flat] = None,
     training: Annotated[FoldSettings | None, Parameter(name="*", group="Training the folds")] = None,
-    preprocess: Preprocess = _PREPROCESS,
-    options: Options = _OPTIONS,
+    preprocess: Preprocess = PREPROCESS,
+    options: Options = OPTIONS,
     prefect: Prefect = None,
 ) -> int:
     """Score a model beside its baseline, or cross-validate a way of training.
@@ -243,14 +165,14 @@ def evaluate(
         "data": data,
         "model": model or [],
         "out": out,
-        "preprocess": preprocess,
+        "preprocess": given(preprocess),
     }
-    trained = {"mapping" if data else "recon": training.model_dump(exclude_unset=True) if training else {}}
-    return launch(single(out, options, "evaluate", settings=settings, **inputs, **trained), prefect)
+    method = next(name for name in NAMES if profile_of(name).trains_on == ("data" if data else "cohort"))
+    return launch(single(out, options, "evaluate", settings=settings, **inputs, **{method: given(training)}), prefect)
 
 
 @app.command
-def run(config: str, /, *, options: Options = _OPTIONS, prefect: Prefect = None) -> int:
+def run(config: str, /, *, options: Options = OPTIONS, prefect: Prefect = None) -> int:
     """Run the stages of a YAML file, each on the output of the one before.
 
     Example: quickmri run study.yaml --dry-run
@@ -260,13 +182,17 @@ def run(config: str, /, *, options: Options = _OPTIONS, prefect: Prefect = None)
 
 @app.command
 def status(out: str, /, *, as_json: Json = False) -> int:
-    """Show what the latest run in OUT did, and exit as it did.
+    """Show the state of everything in OUT. It exits as the latest run did, and with 1 while an earlier failure stands.
 
     Example: quickmri status results --json
     """
-    rows = read_status(locate(out))
-    print(json.dumps([asdict(row) for row in rows], indent=2) if as_json else "\n".join(summary(rows, most=len(rows))))
-    return exit_code(rows)
+    from tasks.runner.overview import STATUS, Overview
+
+    overview = Overview.read(locate(out))
+    if not (rows := overview.rows):
+        raise InputError(f"{locate(out)} holds no {STATUS}: nothing has run there")
+    print(json.dumps([row.cells() for row in rows], indent=2) if as_json else "\n".join(summary(rows, most=len(rows))))
+    return overview.exit_code
 
 
 @app.command
@@ -276,8 +202,9 @@ def clean(out: str, /, *, work: str | None = None, dry_run: bool = False) -> Non
     Example: quickmri clean results --dry-run
     """
     from tasks.clean import clean as clean_up
+    from tasks.runner.observer import Observer
 
-    removed = clean_up(locate(out), locate(work) if work else locate(out) / "work", dry_run)
+    removed = clean_up(locate(out), locate(work) if work else locate(out) / "work", dry_run, Observer().say)
     print(*removed, f"{'Would free' if dry_run else 'Freed'} {sum(removed.values()) / 1e6:.1f} MB", sep="\n")
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from flows.config import RunConfig
 from infra.environment import private_folder, variables
-from tasks.status import CLOSING, Row, exit_code, summary
+from tasks.runner.status import CLOSING, Row, exit_code, summary
 
 
 def _under_prefect(config: RunConfig) -> list[Row]:
@@ -20,7 +20,7 @@ def _under_prefect(config: RunConfig) -> list[Row]:
 
 
 def launch(config: RunConfig, prefect: bool | None) -> int:
-    """By default a run is a Prefect flow run wherever there is a server to show it. Returns the exit code."""
+    """Carry out a run and return its exit code. By default it is a Prefect flow run wherever a server is set."""
     from flows.pipeline import carry_out
 
     tracked = bool(os.getenv("PREFECT_API_URL")) if prefect is None else prefect
@@ -29,7 +29,9 @@ def launch(config: RunConfig, prefect: bool | None) -> int:
     else:
         rows = carry_out(config, partial(print, file=sys.stderr, flush=True))
     code = exit_code(rows)
-    print("\n".join(summary(rows)), file=sys.stderr if code else sys.stdout)
+    # A manifest's file names can name patients, so only a terminal shows them, and never a job's or a scheduler's log.
+    stream = sys.stderr if code else sys.stdout
+    print("\n".join(summary(rows, private=stream.isatty())), file=stream)
     if rows and not config.dry_run:
         print(f"{CLOSING} {config.out}/report.html. Results, status.tsv and quickmri.log lie beside it")
     return code

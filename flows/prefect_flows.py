@@ -9,16 +9,17 @@ from prefect import flow, get_run_logger, task
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 
-from flows.config import EvaluateSection, RunConfig, read_config, single
+from flows.config import EvaluateSection, RunConfig, given, read_config, single
 from flows.pipeline import carry_out
 from tasks.anatomy.settings import PreprocessSettings
-from tasks.infer.settings import InferSettings
 from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.options import InferSettings
 from tasks.methods.recon.settings import ReconSettings
-from tasks.observer import Observer
+from tasks.preprocess.settings import ExportSettings
+from tasks.runner.observer import Observer
+from tasks.runner.status import Row, exit_code, summary
 from tasks.settings import RunOptions
 from tasks.simulate.settings import SimulateSettings
-from tasks.status import Row, exit_code, summary
 
 _flow = flow(persist_result=False)
 _OPTIONS, _PREPROCESS = RunOptions(), PreprocessSettings()
@@ -83,7 +84,7 @@ def run(config: str, options: RunOptions = _OPTIONS) -> list[Row]:
 
 @_flow
 def preprocess(
-    cohort: str, out: str, settings: PreprocessSettings = _PREPROCESS, options: RunOptions = _OPTIONS
+    cohort: str, out: str, settings: ExportSettings | None = None, options: RunOptions = _OPTIONS
 ) -> list[Row]:
     """Denoise, register, mask, bias-correct and normalise a cohort, on Dask."""
     return _execute(single(out, options, "preprocess", settings=settings, cohort=cohort))
@@ -105,7 +106,7 @@ def train_recon(
 ) -> list[Row]:
     """Train a T2 reconstruction, on Ray Train."""
     return _execute(
-        single(out, options, "train", "recon", settings=settings, cohort=cohorts, out=out, preprocess=preprocess)
+        single(out, options, "train", "recon", settings=settings, cohort=cohorts, out=out, preprocess=given(preprocess))
     )
 
 

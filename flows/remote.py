@@ -13,7 +13,8 @@ from flows.config import RunConfig
 from infra.environment import private_folder, variables
 from infra.errors import InputError, StorageError
 from infra.storage import DiskLocation, locate
-from tasks.status import CLOSING, Row, read_status
+from tasks.runner.overview import Overview
+from tasks.runner.status import CLOSING, Row
 
 PACKAGES = ("flows", "tasks", "models", "infra")
 POLL_SECONDS = 2
@@ -22,13 +23,13 @@ SILENT_SECONDS = 120
 
 
 def _submit(config: RunConfig, command: str) -> tuple[Any, str]:
-    """The job brings this installation's code. It takes its credentials from the cluster, never from here."""
+    """Start the job. It brings this installation's code, and takes its credentials from the cluster."""
     from ray.job_submission import JobSubmissionClient
 
     with private_folder() as folder, variables({"RAY_ADDRESS": str(config.ray_jobs)}):
         for name in PACKAGES:
             shutil.copytree(Path(__file__).parents[1] / name, folder / name, ignore=lambda *_: ["__pycache__"])
-        (folder / "run.json").write_text(config.model_dump_json(exclude={"ray_jobs"}, exclude_none=True), "utf-8")
+        (folder / "run.json").write_text(config.model_dump_json(exclude={"ray_jobs"}, exclude_unset=True), "utf-8")
         try:
             client = JobSubmissionClient(config.ray_jobs)
             return client, client.submit_job(entrypoint=command, runtime_env={"working_dir": str(folder)})
@@ -38,7 +39,7 @@ def _submit(config: RunConfig, command: str) -> tuple[Any, str]:
 
 
 def _follow(client: Any, job: str, log: Callable[[str], None]) -> list[str]:
-    """Returns the job's whole log, once it has ended."""
+    """Return the job's whole log once it has ended."""
     shown, heard = 0, time.monotonic()
     while time.monotonic() - heard < SILENT_SECONDS:
         time.sleep(POLL_SECONDS)
@@ -75,4 +76,4 @@ def hand_off(config: RunConfig, log: Callable[[str], None]) -> list[Row]:
     if not any(line.startswith(CLOSING) for line in lines):
         cause = next((line for line in reversed(lines) if line.startswith("quickmri: ")), "it ended early; see its log")
         raise InputError(f"Ray job {job}: {cause.removeprefix('quickmri: ')}")
-    return read_status(out)
+    return Overview.read(out).latest

@@ -91,7 +91,7 @@ class OwnedFolder:
 
     def require_replaceable(self, path: str) -> None:
         """Refuse unless `store_file` would find nothing at `path`, or just what it wrote there before."""
-        record = self.records.get(single_file(path), Record())
+        record = self._revised(single_file(path)) or Record()
         if (self.root / path).exists() and self._fingerprint(path) not in record.fingerprints(path):
             raise self._in_the_way(path)
 
@@ -192,6 +192,9 @@ class OwnedFolder:
         for path in filter(pattern.fullmatch, paths):
             self._delete(path)
 
+    def _revised(self, name: str) -> Record | None:
+        return self.records[name] if name in self._unsaved else self.read(name)
+
     def _record_file(self, name: str) -> Location:
         return self.root / f"{RECORDS}/{name}.json"
 
@@ -206,7 +209,7 @@ class OwnedFolder:
     def _in_the_way(self, path: str) -> InputError:
         return InputError(
             f"{self.root / path} is in the way: quickmri did not write it, or it was changed since. "
-            "Move it elsewhere, or choose another folder for the results"
+            "Move it elsewhere, or choose another place for the results"
         )
 
     def _rescue(self, path: str, expendable: Collection[str]) -> None:
@@ -228,3 +231,12 @@ class OwnedFolder:
         self._identities.pop(path, None)
         for folder in sorted(_folders_above([path]), reverse=True):
             (self.root / folder).remove_if_empty()
+
+
+def store_named_file(file: Location, content: bytes) -> None:
+    """Write a single file that the user named, such as a plot. It replaces only what quickmri wrote there."""
+    if file.identity() and file.read(len(content) + 1) == content:
+        return
+    folder = OwnedFolder(file.parent)
+    folder.require_replaceable(file.name)
+    folder.store_file(file.name, content)

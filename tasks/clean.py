@@ -31,13 +31,18 @@ class _Unused:
 def _unused(work: OwnedFolder) -> _Unused:
     """Find stores that a crash or a newer scan left behind, stores of format 1, and unfinished trainings."""
     files = work.root.files(lambda folder: folder.partition("/")[0] in ("preprocess", "training"))
-    finished = {name: each for name, each in completions(work, "preprocess".__eq__).items() if not work.records[name].pending}
+    finished = {
+        name: each for name, each in completions(work, "preprocess".__eq__).items() if not work.records[name].pending
+    }
     by_age = sorted(finished, key=lambda name: finished[name].facts["time"])
     latest = set({finished[name].facts["source"]: name for name in by_age}.values())
     found = _Unused([name for name in work.records if name.startswith("preprocess/") and name not in latest])
     found.scratch = list(filter(TRAINING_SCRATCH.fullmatch, files))
     for path, record in earlier_records(work.root, lambda folder: folder.startswith("preprocess-")):
-        found.of_format_1 += [*(each for each, identity in record["outputs"].items() if files.get(each) == identity), path]
+        found.of_format_1 += [
+            *(each for each, identity in record["outputs"].items() if files.get(each) == identity),
+            path,
+        ]
     listed = (path for name in found.records for path in work.records[name].paths)
     for path in filter(files.get, (*listed, *found.scratch, *found.of_format_1)):
         folder = "/".join(path.split("/")[:2])
@@ -48,7 +53,9 @@ def _unused(work: OwnedFolder) -> _Unused:
 def clean(out: Location, work: Location, dry_run: bool, say: Callable[[str], None]) -> dict[Location, int]:
     """Return the sizes of what was freed. It waits for every run that uses OUT or the work area."""
     has_run = (work / LOCK).exists() or (work / RECORDS).files() or any(earlier_records(work, bool))
-    if not has_run and not any(map(TRAINING_SCRATCH.fullmatch, (f"training/{each}" for each in (work / "training").files()))):
+    if not has_run and not any(
+        map(TRAINING_SCRATCH.fullmatch, (f"training/{each}" for each in (work / "training").files()))
+    ):
         raise InputError(f"{work} is not a work area: quickmri has kept nothing there")
     with Locks(say) as locks, ExitStack() as stack:
         if not dry_run:
@@ -59,7 +66,9 @@ def clean(out: Location, work: Location, dry_run: bool, say: Callable[[str], Non
         unused = _unused(area)
         # A folder within OUT can be the OUT of another run, whose temporary files may be in use.
         files = out.files()
-        others = tuple(path.removesuffix(LOCK) for path in files if path.endswith(f"/{LOCK}") and out / path != work / LOCK)
+        others = tuple(
+            path.removesuffix(LOCK) for path in files if path.endswith(f"/{LOCK}") and out / path != work / LOCK
+        )
         temporary = [path for path in files if TEMPORARY.fullmatch(path) and not path.startswith(others)]
         if not dry_run:
             for name in unused.records:
@@ -67,4 +76,6 @@ def clean(out: Location, work: Location, dry_run: bool, say: Callable[[str], Non
             area.delete_scratch(unused.scratch, TRAINING_SCRATCH)
             area.delete_scratch(unused.of_format_1, _FORMAT_1_STORE)
             OwnedFolder(out).delete_scratch(temporary, TEMPORARY)
-    return {work / path: size for path, size in unused.sizes.items()} | {out / path: size_of(files[path]) for path in temporary}
+    return {work / path: size for path, size in unused.sizes.items()} | {
+        out / path: size_of(files[path]) for path in temporary
+    }

@@ -76,7 +76,9 @@ def _description(root: Location) -> tuple[bytes | None, dict[str, Any]]:
 
 
 def _ignores_all(root: Location) -> bool:
-    return bool((root / IGNORED).identity()) and {name.encode() for name in NOT_BIDS} <= set((root / IGNORED).read().split())
+    return bool((root / IGNORED).identity()) and {name.encode() for name in NOT_BIDS} <= set(
+        (root / IGNORED).read().split()
+    )
 
 
 def require_own_dataset(out: OwnedFolder) -> None:

@@ -3,9 +3,9 @@
 import os
 
 from infra.storage.disk import DiskLocation
-from infra.storage.location import Location, absolute, size_of
+from infra.storage.location import Location, absolute, json_bytes, size_of
 
-__all__ = ["DiskLocation", "Location", "absolute", "locate", "size_of"]
+__all__ = ["DiskLocation", "Location", "absolute", "json_bytes", "locate", "size_of"]
 
 
 def locate(place: str | os.PathLike[str]) -> Location:

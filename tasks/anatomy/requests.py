@@ -88,7 +88,10 @@ def preparations(
         pair, full = pairing.pair(exam, pairing.only(files), settings.prefer, allow_missing_t1), None
         if wanted == "with truth" and pair.is_fast:
             full = pairing.partner(pair.t2, pairing.anatomy(exam, "T2w"), settings.prefer)
-        scans, earlier_key = [*pair.scans, *([full] if full else [])], keys.prepared_exam(files_of(*pair.scans), settings)
+        scans, earlier_key = (
+            [*pair.scans, *([full] if full else [])],
+            keys.prepared_exam(files_of(*pair.scans), settings),
+        )
         return Item(name, Preparation(pair, settings, full), scans, settings=chosen, format_1_key=earlier_key)
 
     return item_per_scan("preprocess", exams, find, make, "it has MOLED scans and no T2w")

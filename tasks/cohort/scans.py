@@ -142,8 +142,9 @@ class Cohort:
 
     def require_apart(self, *destinations: Location) -> None:
         """Refuse to write into the cohort's own folder or into one of its subjects' folders."""
+        root = self.root.resolved()
         for destination in destinations:
-            if destination == self.root or destination.url.startswith(f"{self.root.url}/sub-"):
+            if (real := destination.resolved()) == root or real.url.startswith(f"{root.url}/sub-"):
                 raise InputError(f"{destination} is part of the cohort, and inputs are never written to")
 
 
@@ -157,14 +158,14 @@ def redact(message: str, scans: Iterable[Scan]) -> str:
 
     Every message passes through here before it reaches a log, a status table or a report.
     """
-    public = {}
+    public: dict[str, str] = {}
     for scan in (scan for scan in scans if not scan.bids_path):
         for location in scan.files:
             name = scan.public_name if location == scan.location else f"{scan.public_name}.json"
             # A bare word is left alone, because it could as well be part of the message.
             spellings = [location.url, location.uri, *([location.name] if "." in location.name else [])]
             public |= {" ".join(spelling.split()): name for spelling in spellings} | dict.fromkeys(spellings, name)
-    if not public:
+    if not (public := {spelling: name for spelling, name in public.items() if spelling in message}):
         return message
     longest_first = "|".join(map(re.escape, sorted(public, key=len, reverse=True)))
     return re.sub(longest_first, lambda match: public[match[0]], message)

@@ -1,17 +1,21 @@
 """The demo's synthetic cohort: T1w, T2w, fast and MOLED scans of made-up heads, as a scanner would give them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from infra.nifti import write_image
-from infra.storage import Location
+from infra.nifti import Geometry, image_bytes, make_image
+from infra.records import digest
+from infra.storage import Location, json_bytes
+from infra.version import __version__
 from models.fields import random_field
 from models.kspace import to_image
 from models.physics.protocol import Protocol
 from models.recon.sampling import central_lines, low_pass
-from tasks.runner import Item, Produced
+from tasks.runner.items import Item, Product, Stage
 from tasks.synthesis.heads import Head, make_head
 from tasks.synthesis.scanner import grid_for, scan
 from tasks.synthesis.settings import Nonidealities
@@ -65,39 +69,44 @@ def moled_exam(seed: int, protocol: Protocol, slices: int) -> tuple[np.ndarray, 
     return images, labels, affine * [*np.divide(grid, protocol.matrix), 1, 1]
 
 
-@dataclass(frozen=True)
-class WriteSubject:
-    """Into `train/` or `test/`, with what the test subject's scans lack in `truth/`."""
+def _stem(subject: Subject) -> str:
+    return f"{'test' if subject.held_out else 'train'}/sub-{subject.label}/anat/sub-{subject.label}"
 
-    root: Location
-    protocol: Protocol
 
-    def __call__(self, item: Item[Subject]) -> Produced:
-        subject, rng = item.job, np.random.default_rng(item.job.seed)
-        head = make_head(subject.seed, SHAPE, AFFINE)
-        t1w, t2w = weighted_images(rng, head)
-        stem = f"{'test' if subject.held_out else 'train'}/sub-{subject.label}/anat/sub-{subject.label}"
-        images = {f"{stem}_T1w": (t1w, _nudged(rng, AFFINE))}
-        sidecars: dict[str, dict[str, object]] = {}
-        if subject.held_out:
-            lines = central_lines(SHAPE[1], 8)
-            fast = np.abs(low_pass(t2w.swapaxes(1, 2), lines)).swapaxes(1, 2)
-            moled, labels, moled_affine = moled_exam(subject.seed, self.protocol, MOLED_SLICES)
-            images |= {
-                f"{stem}_acq-fast_T2w": (fast, AFFINE),
-                f"{stem}_acq-moled_part-mag_T2starw": (np.abs(moled), moled_affine),
-                f"{stem}_acq-moled_part-phase_T2starw": (np.angle(moled), moled_affine),
-                "truth/T2w": (t2w, AFFINE),
-                "truth/brain": (head.brain, AFFINE),
-                "truth/T2starmap": (labels["t2star"], moled_affine),
-                "truth/moled-brain": (labels["brain"], moled_affine),
-            }
-            sidecars[f"{stem}_acq-fast_T2w"] = {"PhaseEncodingDirection": "j", "AcquisitionMatrixPE": lines}
-            sidecars[f"{stem}_acq-moled_T2starw"] = {"MOLEDProtocol": self.protocol.name}
-        else:
-            images[f"{stem}_T2w"] = t2w, AFFINE
-        for name, (voxels, affine) in images.items():
-            write_image(self.root / f"{name}.nii.gz", voxels.astype(np.float32), affine)
-        for name, sidecar in sidecars.items():
-            (self.root / f"{name}.json").write_json(sidecar)
-        return Produced([*(f"{name}.nii.gz" for name in images), *(f"{name}.json" for name in sidecars)])
+def _scan_subject(protocol: Protocol, item: Item[Subject]) -> Product:
+    """Return a subject's files in `train/` or `test/`, with what the test subject's scans lack in `truth/`."""
+    subject, rng = item.job, np.random.default_rng(item.job.seed)
+    head, stem = make_head(subject.seed, SHAPE, AFFINE), _stem(subject)
+    t1w, t2w = weighted_images(rng, head)
+    images = {f"{stem}_T1w": (t1w, _nudged(rng, AFFINE))}
+    sidecars: dict[str, dict[str, object]] = {}
+    if subject.held_out:
+        lines = central_lines(SHAPE[1], 8)
+        fast = np.abs(low_pass(t2w.swapaxes(1, 2), lines)).swapaxes(1, 2)
+        moled, labels, moled_affine = moled_exam(subject.seed, protocol, MOLED_SLICES)
+        images |= {
+            f"{stem}_acq-fast_T2w": (fast, AFFINE),
+            f"{stem}_acq-moled_part-mag_T2starw": (np.abs(moled), moled_affine),
+            f"{stem}_acq-moled_part-phase_T2starw": (np.angle(moled), moled_affine),
+            "truth/T2w": (t2w, AFFINE),
+            "truth/brain": (head.brain, AFFINE),
+            "truth/T2starmap": (labels["t2star"], moled_affine),
+            "truth/moled-brain": (labels["brain"], moled_affine),
+        }
+        sidecars[f"{stem}_acq-fast_T2w"] = {"PhaseEncodingDirection": "j", "AcquisitionMatrixPE": lines}
+        sidecars[f"{stem}_acq-moled_T2starw"] = {"MOLEDProtocol": protocol.name}
+    else:
+        images[f"{stem}_T2w"] = t2w, AFFINE
+    files = {
+        f"{name}.nii.gz": image_bytes(make_image(voxels.astype(np.float32), Geometry(affine.tolist())))
+        for name, (voxels, affine) in images.items()
+    }
+    return Product(files | {f"{name}.json": json_bytes(sidecar) for name, sidecar in sidecars.items()})
+
+
+def cohort_stage(subjects: Sequence[Subject], protocol: Protocol, root: Location) -> Stage[Subject]:
+    """Return the stage that writes the demo's cohort."""
+    items = [
+        Item(f"sub-{each.label}", each, state=digest(__version__, each.seed), subject=each.label) for each in subjects
+    ]
+    return Stage("cohort", "cohort", partial(_scan_subject, protocol), "inline", root, items)

@@ -32,8 +32,8 @@ def _picture(rows: list[list[tuple[str, np.ndarray, float | None]]]) -> bytes:
     return content.getvalue()
 
 
-def present(out: Location, cohort: Location, label: str, protocol: Protocol) -> tuple[list[str], bool]:
-    """Write `demo.png`. Returns the table of scores, and whether both results beat their baselines."""
+def present(out: Location, cohort: Location, label: str, protocol: Protocol) -> tuple[list[str], bytes, bool]:
+    """Return the table of scores, a PNG picture, and whether both results beat their baselines."""
     stem = f"sub-{label}/anat/sub-{label}"
 
     def read(root: Location, name: str) -> np.ndarray:
@@ -64,9 +64,8 @@ def present(out: Location, cohort: Location, label: str, protocol: Protocol) -> 
         ("MOLED scan", magnitude[..., MOLED_SLICE], float(magnitude.max()))
     ]
     second += [(name, 1e3 * (values * inside)[..., MOLED_SLICE], None) for name, values in map_panels.items()]
-    (out / "demo.png").write(_picture([[*first], second]))
     table = [
         f"T2w from 1/8 of k-space, PSNR in the brain:  {decibels[1]:5.1f} dB   zero-filling {decibels[0]:.1f} dB",
         f"T2* from one MOLED shot, median error:       {errors[1]:6.1%}     fit to separated echoes {errors[0]:.1%}",
     ]
-    return table, decibels[1] > decibels[0] and errors[1] < errors[0]
+    return table, _picture([[*first], second]), decibels[1] > decibels[0] and errors[1] < errors[0]

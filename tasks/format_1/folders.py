@@ -100,7 +100,9 @@ class _Adoption:
         for (subject, session, name, model, link), stems in found.items():
             paths = [f"{stem}{extension}" for stem in stems for extension in (".nii.gz", ".json")]
             pictures = [f"figures/{stem.rpartition('/')[2]}.jpg" for stem in stems]
-            pictures = [each for each in (pictures if model else [f"figures/{name}_desc-preproc.jpg"]) if each in self._files]
+            pictures = [
+                each for each in (pictures if model else [f"figures/{name}_desc-preproc.jpg"]) if each in self._files
+            ]
             group = "-".join(["infer", *sorted(set(stems.values()))]) if model else "export"
             self._add(
                 f"{group}/{name}",
@@ -149,7 +151,10 @@ class _Adoption:
             key, facts = self._key(paths), self._recorded.get(paths[0], ({"figures": {}}, ""))[0]["figures"]
             if name.startswith("simulate/") and manifest:
                 start = 50 * int(name.rpartition("-")[2])
-                stop, listed = min(start + 50, manifest["samples"]), [path for path in sizes if f"/c/{start // 50}/" in path]
+                stop, listed = (
+                    min(start + 50, manifest["samples"]),
+                    [path for path in sizes if f"/c/{start // 50}/" in path],
+                )
                 whole = all(sizes[path] == str(size_of(self._files.get(path))) for path in listed)
                 key, facts = digest(store["key"], start, stop) if whole else "", {"samples": stop - start}
             elif name in templates:
@@ -185,7 +190,7 @@ class _Adoption:
                 self._files[path] = (self._root / path).identity() or ""
                 subjects[next(iter(record["outputs"])).split("/")[1]].append(path)
         for name, paths in subjects.items():
-            self._add(f"cohort/{name}", paths, lambda _: False)
+            self._add(f"cohort/{name}", paths, lambda _: False, stage="cohort")
         if "demo.png" in self._files and (self._root / "cohort/truth/T2w.nii.gz").identity():
             self._add(single_file("demo.png"), ["demo.png"], lambda _: True)
 

@@ -77,7 +77,9 @@ def _mapping_card(chosen: dict[str, Any], data: Any, _: Any) -> dict[str, Any]:
     }
 
 
-def earlier_training(method: str, settings: Any, data: Any, needs: Any, start: Location | None) -> EarlierTraining | None:
+def earlier_training(
+    method: str, settings: Any, data: Any, needs: Any, start: Location | None
+) -> EarlierTraining | None:
     """Return what format 1 made of the same command, or None if it had no such command."""
     given = settings.model_dump(mode="json", exclude_unset=True, exclude={"overwrite", "preset", "start_from"})
     if method not in _DEFAULTS or not given.keys() <= _DEFAULTS[method].keys():

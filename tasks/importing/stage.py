@@ -4,12 +4,13 @@ import numpy as np
 from nibabel import orientations
 
 from infra.errors import InputError
-from infra.nifti import write_image
-from infra.storage import Location, size_of
+from infra.nifti import Geometry, image_bytes, make_image
+from infra.storage import Location, json_bytes, size_of
 from models.mapping.orientation import EchoCheckError, check_echoes
 from models.physics.protocol import Protocol
 from tasks.cohort.scans import Exam
 from tasks.importing.charles import read_charles
+from tasks.importing.filing import file_scan, require_room
 from tasks.importing.matlab import read_matlab
 from tasks.importing.settings import ImportSettings
 from tasks.protocols.comparison import echo_times, suffix_of
@@ -30,15 +31,12 @@ def _affine(protocol: Protocol, settings: ImportSettings) -> np.ndarray:
 
 
 def import_scan(source: Location, cohort: Location, settings: ImportSettings) -> list[str]:
-    """Returns what the user should know."""
+    """Add the scan in `source` to a cohort, and return what the user should know."""
     protocol, exam = load_protocol(settings.protocol), Exam(settings.subject, settings.session or "")
-    affine, suffix = _affine(protocol, settings), suffix_of(protocol)
-    name = f"{exam.name}_acq-moled" + (f"_run-{settings.run}" if settings.run else "")
-    folder = cohort / f"{exam.name.replace('_', '/')}/anat"
-    if not settings.overwrite and all(
-        (folder / f"{name}_part-{p}_{suffix}.nii.gz").identity() for p in ("mag", "phase")
-    ):
-        raise InputError(f"{folder} already holds {name}; give --run or --session, or --overwrite")
+    geometry = Geometry(_affine(protocol, settings).tolist(), oriented=bool(settings.orientation))
+    name, suffix = f"{exam.name}_acq-moled" + (f"_run-{settings.run}" if settings.run else ""), suffix_of(protocol)
+    folder = f"{exam.name.replace('_', '/')}/anat"
+    require_room(cohort, folder, name, suffix, settings.overwrite)
     if settings.trains and len(settings.trains) != len(protocol.trains):
         raise InputError(f"--trains names {len(settings.trains)}, and {protocol.name} has {len(protocol.trains)}")
     if (reader := READERS.get(source.name.rpartition(".")[2].lower())) is None:
@@ -52,15 +50,15 @@ def import_scan(source: Location, cohort: Location, settings: ImportSettings) ->
     except (InputError, EchoCheckError) as error:
         raise InputError(f"{source}: {error}") from None
 
-    if not (cohort / "dataset_description.json").identity():
-        (cohort / "dataset_description.json").write_json({"Name": "MOLED scans", "BIDSVersion": "1.10.0"})
     voxels = images.transpose(2, 3, 0, 1) if len(protocol.trains) > 1 else images[:, 0].transpose(1, 2, 0)
     sidecar = {"MOLEDProtocol": protocol.name, "MOLEDEchoTimes": echo_times(protocol).round(5).tolist()}
+    files = {}
     for part, values, units in (("phase", np.angle(voxels), "rad"), ("mag", np.abs(voxels), "arbitrary")):
         stem = f"{name}_part-{part}_{suffix}"
-        (folder / f"{stem}.json").write_json(sidecar | {"Units": units})
-        write_image(folder / f"{stem}.nii.gz", values.astype(np.float32), affine, oriented=bool(settings.orientation))
-    notes = [f"Wrote {len(images)} slice(s) to {folder}/{name}_part-{{mag,phase}}_{suffix}.nii.gz"]
+        files[f"{stem}.json"] = json_bytes(sidecar | {"Units": units})
+        files[f"{stem}.nii.gz"] = image_bytes(make_image(values.astype(np.float32), geometry))
+    file_scan(cohort, folder, name, suffix, files, settings.overwrite)
+    notes = [f"Wrote {len(images)} slice(s) to {cohort / folder}/{name}_part-{{mag,phase}}_{suffix}.nii.gz"]
     if not settings.trains:
         notes.append("The file's first echo trains were taken as the protocol's; --trains chooses others.")
     if not settings.orientation:

@@ -68,7 +68,7 @@ class Bundle(Generic[CardT]):
         from models.engine import tuned
 
         keep_freed_memory()
-        return tuned(self.load())  # type: ignore[type-var]
+        return tuned(self.load())
 
     @contextmanager
     def model(self) -> Iterator[Any]:
@@ -104,4 +104,7 @@ def _read(location: Location) -> Bundle[Any]:
 def bundle_files(folder: str, card: Card, weights: bytes) -> dict[str, bytes]:
     """Return the files of a bundle in `folder`. The card comes last, since it marks the bundle as complete."""
     stored = card.model_dump(mode="json") | {"weights_sha256": hashlib.sha256(weights).hexdigest()}
-    return {f"{folder}/{WEIGHTS}": weights, f"{folder}/{CARD}": json_bytes({"format": FORMAT, "version": __version__} | stored)}
+    return {
+        f"{folder}/{WEIGHTS}": weights,
+        f"{folder}/{CARD}": json_bytes({"format": FORMAT, "version": __version__} | stored),
+    }

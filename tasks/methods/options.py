@@ -1,6 +1,6 @@
 """The settings of `infer` and `evaluate`: those that all methods share, with those that each method adds."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -32,14 +32,3 @@ class InferSettings(*(each.inference for each in _PROFILES), _AnyInference):  # 
 
 class EvaluateSettings(*(each.evaluation for each in _PROFILES if each.evaluation), _AnyEvaluation):  # type: ignore[misc]
     pass
-
-
-class FoldSettings(*(each.training for each in _PROFILES)):  # type: ignore[misc]
-    """The training flags of `evaluate`, before it is known which method they are for."""
-
-    network: str | None = None
-    """As for the method's `train` command."""
-
-    @classmethod
-    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return given

@@ -20,6 +20,8 @@ def apply_model(bundle: Bundle[Any], job: Any, prepared: Sequence["PreparedExam"
     result = bundle.method.apply(bundle, job, prepared)
     if not all(np.isfinite(each.image.dataobj).all() for each in result.images.values()):
         raise InputError(f"the model {bundle.label} gave values that are not finite")
-    images = {name: replace(each, metadata={**each.metadata, **bundle.provenance}) for name, each in result.images.items()}
+    images = {
+        name: replace(each, metadata={**each.metadata, **bundle.provenance}) for name, each in result.images.items()
+    }
     doubts = [f"its model has a doubt: {doubt}" for doubt in bundle.card.training.doubts]
     return replace(result, images=images, judgement=result.judgement + Judgement(doubts=doubts))

@@ -33,7 +33,9 @@ def _export(link: str, item: Item[Preparation]) -> Product:
     return derivative_product(item, link, images, exam.figures.judge(pair.t2.location), (PICTURE, exam_sheet(exam, {})))
 
 
-def export_stage(selection: Selection, settings: PreprocessSettings, out: Location, overwrite: bool) -> Stage[Preparation]:
+def export_stage(
+    selection: Selection, settings: PreprocessSettings, out: Location, overwrite: bool
+) -> Stage[Preparation]:
     wanted = preparations(selection.cohort.exams, settings, "full" if settings.recipe == "paper" else "both")
     entries = [
         replace(entry, outputs=expected_files(entry, ENDINGS, PICTURE)) if isinstance(entry, Item) else entry

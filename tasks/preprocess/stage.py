@@ -27,7 +27,10 @@ def _prepare(item: Item[Preparation]) -> Product:
     description, arrays = item.job.carry_out()
     files = group_files(_store(item), arrays, description.model_dump(mode="json"))
     # Of the stores that were made from one file with the same settings, `clean` keeps the latest.
-    facts = {"source": digest(place_of(item.job.pair.t2.location), item.settings, bool(item.job.full)), "time": time.time()}
+    facts = {
+        "source": digest(place_of(item.job.pair.t2.location), item.settings, bool(item.job.full)),
+        "time": time.time(),
+    }
     return Product(files, description.figures.judge(item.job.pair.t2.location), facts)
 
 

@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 
 from infra.errors import InputError
+from infra.ownership import store_named_file
 from infra.storage import Location
 from models.physics.echoes import MAP_NAMES, echoes, stays_distorted
 from models.physics.precision import encoded_maps
@@ -66,7 +67,7 @@ def plot(protocol: Protocol, location: Location) -> None:
     plane.set(xlim=(-read, read), ylim=(-phase, phase), xlabel="Readout", ylabel="Phase", title="Echoes", aspect=1)
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
-    location.write(picture.getvalue())
+    store_named_file(location, picture.getvalue())
 
 
 def read_phantom(location: Location) -> dict[str, np.ndarray]:
@@ -110,5 +111,5 @@ def write_signal(protocol: Protocol, phantom: Location, out: Location, exact: bo
     even = len({train.shape[1] for train in trains}) == 1
     signal, content = np.concatenate(trains, axis=0 if even else None), io.BytesIO()
     np.save(content, signal)
-    out.write(content.getvalue())
+    store_named_file(out, content.getvalue())
     return tuple(signal.shape)

@@ -1,6 +1,8 @@
-"""The report of a run. It needs no network, and its pictures lie beside it and load as they come into view."""
+"""The report of all of OUT. It needs no network, and its pictures lie beside it and load as they come into view."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,15 +11,18 @@ from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader
 
+from infra.errors import InputError
 from infra.storage import Location
 from infra.tables import read_table
 from infra.version import __version__
-from tasks.report.concerns import RULES, concern
-from tasks.runner import Run
-from tasks.status import Row
+from tasks.quality import Judgement
+from tasks.runner.overview import Finished
+from tasks.runner.status import Row
+from tasks.trainer.scratch import TABLE
 
-REPORT = "report.html"
 _CURVE = (640, 180)
+_FAILED = 1e6
+"""The concern of a failed scan, which lists it before all others."""
 
 
 @dataclass
@@ -25,38 +30,36 @@ class _Entry:
     """One scan, over all stages."""
 
     name: str
-    rows: list[Row] = field(default_factory=list)
-    figures: dict[str, Any] = field(default_factory=dict)
+    failure: Row | None = None
+    judgement: Judgement = field(default_factory=Judgement)
     pictures: list[str] = field(default_factory=list)
 
     @property
-    def failure(self) -> Row | None:
-        return next((row for row in self.rows if row.status == "failed"), None)
-
-    @property
-    def concern(self) -> tuple[float, str]:
-        return (1e6, f"{self.failure.stage}: {self.failure.reason}") if self.failure else concern(self.figures)
+    def concern(self) -> float:
+        """A doubt that no figure expresses still ranks above every scan that has none."""
+        return _FAILED if self.failure else max(self.judgement.concern, float(bool(self.judgement.doubts)))
 
 
-def _link(run: Run, location: Location) -> str:
-    """Relative within OUT, so that it survives a download."""
-    return "./" + quote(location.url[len(run.out.url) + 1 :]) if run.out.holds(location) else location.uri
+def _link(out: Location, location: Location) -> str:
+    """Return a link that is relative within OUT, so that it survives a download."""
+    return "./" + quote(location.url[len(out.url) + 1 :]) if out.holds(location) else location.uri
 
 
-def _entries(run: Run) -> list[_Entry]:
+def _entries(out: Location, rows: Sequence[Row], finished: Sequence[Finished]) -> list[_Entry]:
     entries: dict[str, _Entry] = {}
-    for row in run.rows:
-        if row.subject and row.status != "skipped":
-            entries.setdefault(row.item, _Entry(row.item)).rows.append(row)
-    for name, root, figures in run.figures:
-        if entry := entries.get(name):
-            entry.figures |= figures
-            entry.pictures += [_link(run, root / figures["picture"])] if "picture" in figures else []
-    return sorted(entries.values(), key=lambda entry: (-entry.concern[0], entry.name))
+    for row in reversed(rows):
+        if row.subject and row.status == "failed":
+            entries[row.item] = _Entry(row.item, row)
+    for root, _, each in sorted(finished, key=lambda each: each.group != "export"):
+        if each.subject:
+            entry = entries.setdefault(each.item, _Entry(each.item))
+            entry.judgement += each.judgement
+            entry.pictures += [_link(out, root / each.picture)] if each.picture else []
+    return sorted(entries.values(), key=lambda entry: (-entry.concern, entry.name))
 
 
 def _curves(table: Location) -> list[dict[str, Any]]:
-    """Per phase, SVG points on a scale of its own."""
+    """Return the SVG points of each phase of a training, on a scale of its own."""
     rows, charts = read_table(table), []
     for phase in dict.fromkeys(row["phase"] for row in rows):
         lines = {
@@ -75,30 +78,40 @@ def _curves(table: Location) -> list[dict[str, Any]]:
     return charts
 
 
-def write_report(run: Run, configuration: dict[str, Any]) -> None:
-    entries = _entries(run)
-    sections: list[dict[str, Any]] = []
-    for location, title in run.exhibits.items():
-        if location.name == "training.tsv":
-            sections.append({"title": title, "curves": _curves(location)})
-        elif location.name.endswith(".tsv"):
-            sections.append({"title": title, "table": read_table(location)})
-        else:
-            sections.append({"title": title, "picture": _link(run, location)})
-    stages = dict.fromkeys(row.stage for row in run.rows)
+def _sections(out: Location, finished: Sequence[Finished]) -> Iterator[dict[str, Any]]:
+    for location, title in (
+        (root / path, title) for root, _, each in finished for path, title in each.exhibits.items()
+    ):
+        with suppress(InputError, KeyError, ValueError):  # Users may delete or edit these files.
+            if location.name == TABLE:
+                yield {"title": title, "curves": _curves(location)}
+            elif location.name.endswith(".tsv"):
+                yield {"title": title, "table": read_table(location)}
+            elif location.identity():
+                yield {"title": title, "picture": _link(out, location)}
+
+
+def report_page(
+    out: Location, rows: Sequence[Row], finished: Sequence[Finished], configuration: dict[str, Any]
+) -> bytes:
+    """Return the content of `report.html`. It shows each item's stored judgement, and makes none of its own."""
+    entries = _entries(out, rows, finished)
+    stages = dict.fromkeys(row.stage for row in rows)
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     page = templates.get_template("page.html").render(
-        counts={stage: Counter(row.status for row in run.rows if row.stage == stage) for stage in stages},
-        unfinished=[row for status in ("failed", "skipped") for row in run.rows if row.status == status],
+        counts={stage: Counter(row.status for row in rows if row.stage == stage) for stage in stages},
+        doubted=Counter(row.stage for row in rows if row.doubt),
+        unfinished=[row for status in ("failed", "skipped") for row in rows if row.status == status],
+        other_doubts=[row for row in rows if row.doubt and not row.subject],
         entries=entries,
-        columns=[name for name in RULES if any(name in entry.figures for entry in entries)],
-        sections=sections,
+        columns=list(dict.fromkeys(name for entry in entries for name in entry.judgement.figures)),
+        sections=list(_sections(out, finished)),
         curve=_CURVE,
-        methods=run.methods,
+        methods=list(dict.fromkeys(each.completion.description for each in finished)),
         configuration=configuration,
         version=__version__,
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
     )
-    (run.out / REPORT).write(page.encode(errors="backslashreplace"))
+    return page.encode(errors="backslashreplace")

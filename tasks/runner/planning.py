@@ -111,7 +111,9 @@ class Planner(Generic[Job]):
                 plan.due.append(Task(item, why, now, rivals[item.name]))
             else:
                 plan.reused[item.name] = self._renoted(item.name, inputs=now.inputs, cohort=now.cohort)
-        plan.outdated |= {name for entry in stage.entries if isinstance(entry, Rejection) for name in self._outdated_by(entry)}
+        plan.outdated |= {
+            name for entry in stage.entries if isinstance(entry, Rejection) for name in self._outdated_by(entry)
+        }
         return plan
 
     def _completion(self, item: Item[Job]) -> Completion:
@@ -230,6 +232,8 @@ class Planner(Generic[Job]):
         if rejection.status != "failed" or not before or before.cohort not in self._same_cohort:
             return []
         recorded = {place: fingerprint for place, _, fingerprint in before.inputs}
-        files = {each: identity for each, identity in files_of(*rejection.exam.scans).items() if place_of(each) in recorded}
+        files = {
+            each: identity for each, identity in files_of(*rejection.exam.scans).items() if place_of(each) in recorded
+        }
         changed = any(now not in (UNREADABLE, recorded[place]) for place, _, now in self._contents.describe(files))
         return [rejection.name] if changed else []

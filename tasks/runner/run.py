@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -17,29 +17,13 @@ from tasks.runner.execution import fan_out
 from tasks.runner.items import Completion, Item, Job, Rejection, Stage
 from tasks.runner.locks import LOCK, Locks
 from tasks.runner.observer import Observer
-from tasks.runner.overview import finished_row
+from tasks.runner.overview import Coverage, finished_row
 from tasks.runner.planning import Plan, Planner, Task
 from tasks.runner.status import Row, Status
 from tasks.settings import RunOptions
 
 Preprocessor = Callable[["Run", Plan[Any]], Mapping[int, Location]]
 """Preprocesses what a plan needs, and returns where each exam lies, by the `id` of its item."""
-
-
-@dataclass
-class Coverage:
-    """What a run has looked at. Earlier failures in there are superseded by its own rows."""
-
-    subjects: set[tuple[str, str]] = field(default_factory=set)
-    """Pairs of a group and a subject."""
-    cohorts: set[tuple[str, str]] = field(default_factory=set)
-    """Pairs of a group and a cohort that was looked at as a whole."""
-    folders: set[Location] = field(default_factory=set)
-
-    def supersedes(self, row: Row) -> bool:
-        if not row.group:  # It is of format 1, or stands for a whole stage.
-            return not row.subject or any(subject == row.subject for _, subject in self.subjects)
-        return (row.group, row.subject) in self.subjects or (row.group, row.cohort) in self.cohorts
 
 
 class Run(ExitStack):
@@ -90,6 +74,10 @@ class Run(ExitStack):
         if not self.rehearsing:
             self._folders[root].save()
         return self._folders[root]
+
+    def look_into(self, root: Location) -> OwnedFolder:
+        """Return a folder only to read its records. One that this run has not used is not locked."""
+        return self._folders.get(root) or OwnedFolder(root)
 
     def use_work_area(self) -> None:
         """Keep `clean` out of the work area until this run ends."""

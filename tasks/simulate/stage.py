@@ -53,7 +53,9 @@ def _template_entries(settings: SimulateSettings, selection: Selection | None) -
         item = Item(exam.name, Source(route, scans, echo_times=times), [scan for scan in scans if scan])
         earlier_key = keys.template(route, files_of(*scans), times)
         chosen = digest(VERSION, route, times)
-        entries.append(replace(item, settings=chosen, subject=exam.subject, session=exam.session, format_1_key=earlier_key))
+        entries.append(
+            replace(item, settings=chosen, subject=exam.subject, session=exam.session, format_1_key=earlier_key)
+        )
     return [
         replace(each, outputs=[f"templates/{each.name}.zarr/zarr.json"]) if isinstance(each, Item) else each
         for each in entries
@@ -103,8 +105,14 @@ class _Order:
         if details["format_1_key"] is None:
             return bool(details["settings"] == self.key)
         manifest = (folder.root / MANIFEST).read_json()
-        stored = manifest["protocol"], manifest["settings"], {each["name"]: each["key"] for each in manifest["templates"]}
-        return digest(*stored) == digest(asdict(self.protocol), self.drawn, {each.name: each.format_1_key for each in self.items})
+        stored = (
+            manifest["protocol"],
+            manifest["settings"],
+            {each["name"]: each["key"] for each in manifest["templates"]},
+        )
+        return digest(*stored) == digest(
+            asdict(self.protocol), self.drawn, {each.name: each.format_1_key for each in self.items}
+        )
 
     def templates(self, made: dict[str, Completion]) -> tuple[Template, ...]:
         """Whole subjects are held out for validation, wherever there are at least two."""
@@ -153,7 +161,9 @@ def _build(run: Run, order: _Order, root: Location, grows: bool) -> bool:
         return False
 
     stored = {each.item: each for each in completions(folder, "simulate".__eq__).values()}
-    sizes += [int(name[6:]) * SHARD + each.facts["samples"] for name, each in stored.items() if each.settings == order.key]
+    sizes += [
+        int(name[6:]) * SHARD + each.facts["samples"] for name, each in stored.items() if each.settings == order.key
+    ]
     samples, key, earlier_key = max(sizes), order.set_key(templates), order.set_key(templates, of_format_1=True)
     generator = Generator(root, order.protocol, settings, templates)
     shards = [

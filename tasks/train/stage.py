@@ -91,7 +91,14 @@ def folds_stage(run: Run, method: str, folds: Sequence[Fold[Any]], out: Location
         listed = training_entries(fold.name, method, fold.training, fold.settings, out, f"folds/{fold.name}/", run.work)
         entries |= {entry.name: entry for entry in listed}
     return Stage(
-        "cross-validate", "folds", _in_this_worker, "ray-train", out, list(entries.values()), "folds", overwrite=overwrite
+        "cross-validate",
+        "folds",
+        _in_this_worker,
+        "ray-train",
+        out,
+        list(entries.values()),
+        "folds",
+        overwrite=overwrite,
     )
 
 

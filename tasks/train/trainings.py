@@ -11,8 +11,8 @@ from infra.storage import Location
 from tasks.format_1.trainings import EarlierTraining, earlier_training
 from tasks.methods.bundle import CARD, WEIGHTS, Bundle, bundle_files, open_bundle
 from tasks.methods.registry import method_named
-from tasks.runner.items import Item, Product, Rejection
 from tasks.quality import Judgement
+from tasks.runner.items import Item, Product, Rejection
 from tasks.trainer.curves import EVENTS, TABLE
 from tasks.trainer.settings import TrainSettings
 
@@ -49,7 +49,11 @@ class Training:
             scratch = self.earlier.scratch(out, self.work)
             settings = settings.model_copy(update=self.earlier.settings)
         card, task = method.plan_training(self.data, settings, item, self.start)
-        result = run_job(Job(task, partial(method.build_model, card), self.work / scratch, self.start and self.start.weights))
+        result = run_job(
+            Job(
+                task, partial(method.build_model, card), self.work / scratch, self.start.weights if self.start else None
+            )
+        )
 
         summary = result.summary.model_dump(mode="json")
         history = summary | {
@@ -60,7 +64,9 @@ class Training:
         trained = {"scores": history.pop("scores"), "training": card.training.model_dump() | history}
         card = card.model_validate(card.model_dump() | trained)
         beside = {f"{self.folder}{path}": content for path, content in result.files().items()}
-        shown = {} if self.folder else {TABLE: f"Loss of train-{self.method}", PICTURE: f"Samples of train-{self.method}"}
+        shown = (
+            {} if self.folder else {TABLE: f"Loss of train-{self.method}", PICTURE: f"Samples of train-{self.method}"}
+        )
         return Product(
             beside | bundle_files(f"{self.folder}model", card, result.weights),
             Judgement(doubts=result.summary.doubts),
@@ -82,7 +88,7 @@ def training_entries(
     entries: list[Item[Training] | Rejection] = []
     for entry in method_named(method).training_inputs(data):
         if isinstance(entry, Item):
-            earlier = earlier_training(method, settings, data, entry.needs, start and start.location)
+            earlier = earlier_training(method, settings, data, entry.needs, start.location if start else None)
             entry = replace(
                 entry,
                 name=name,
