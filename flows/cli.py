@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from flows import protocol_commands
+from flows import exchange_commands, protocol_commands
 from flows.config import given, read_config, single
 from flows.flags import OPTIONS, PREPROCESS, Flat, Json, Options, Prefect, Preprocess
 from flows.launch import launch
@@ -19,7 +19,6 @@ from infra.environment import set_defaults
 from infra.errors import InputError, reason
 from infra.storage import locate
 from infra.version import __version__
-from tasks.importing.settings import ImportSettings
 from tasks.methods.options import EvaluateSettings, InferSettings
 from tasks.methods.registry import NAMES, profile_of
 from tasks.preprocess.settings import ExportSettings
@@ -38,6 +37,7 @@ app = App(
 )
 app.register_install_completion_command()
 app.command(train)
+app.command(exchange_commands.import_command, name="import")
 app.command(protocol_commands.protocol)
 app.command(protocol_commands.signal)
 
@@ -80,17 +80,6 @@ def check(
             print(f"{name}: {', '.join(finding.uses) or 'unusable'}", *remarks, sep="\n  ")
         print(f"{len(findings)} exams, {troubled} with problems")
     return 0 if not troubled else 1 if any(finding.uses for finding in findings) else 2
-
-
-@app.command(name="import")
-def import_command(file: str, cohort: str, /, *, settings: Annotated[ImportSettings, Flat]) -> None:
-    """Add a MOLED scan from a .Charles or MATLAB file to a BIDS cohort.
-
-    Example: quickmri import scan.Charles study --protocol gre-moled-sage --subject 01
-    """
-    from tasks.importing.stage import import_scan
-
-    print(*import_scan(locate(file), locate(cohort), settings), sep="\n")
 
 
 @app.command
