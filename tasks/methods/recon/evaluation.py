@@ -11,17 +11,20 @@ from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location, locate
 from models.networks.spec import RECON_NETWORKS
+from models.recon.lesions import measure_lesions
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import FullExams, Preparation, after_preparing, preparations
 from tasks.cohort.scans import Exam
 from tasks.cohort.volumes import read_anatomy, read_map
 from tasks.format_1.trainings import exam_key
 from tasks.methods.bundle import Bundle
-from tasks.methods.method import Entries, Scores
+from tasks.methods.method import Entries, ScoreRows, Scores
 from tasks.methods.recon.card import ReconCard
-from tasks.methods.recon.result import reconstructed
+from tasks.methods.recon.inference import Reconstruction
+from tasks.methods.recon.result import reconstructed, require_ratio
 from tasks.methods.recon.settings import ReconEvaluation
-from tasks.quality import Figures, Limit
+from tasks.methods.recon.tables import LEAST_KEPT, LESION, SMALL_LESION_MM3
+from tasks.quality import Figures, Judgement, Limit
 from tasks.runner.items import Item, Rejection, Selection
 
 _LESIONS = re.compile(r"(?:.*/)?(sub-[^_/]+(?:_ses-[^_/]+)?)_[^/]*(?i:lesion)[^/]*\.nii(?:\.gz)?")
@@ -31,6 +34,11 @@ STRIPPED_FLOOR = 0.02
 
 class ScoreFigures(Figures):
     gain_db: Annotated[float, Limit("the result gains little over zero-filling", 5, 1)]
+    least_lesion_contrast: Annotated[
+        float | None,
+        Limit(f"a lesion over {SMALL_LESION_MM3} mm³ has all but vanished; see lesions-recon.tsv", 0.8, LEAST_KEPT),
+    ] = None
+    """The least share of its contrast in the full scan that any such lesion keeps in the result."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +62,17 @@ def _lesion_masks(root: Location) -> dict[str, dict[Location, str]]:
     return found
 
 
-def test_cases(data: FullExams, card: ReconCard, options: ReconEvaluation) -> Entries:
+def test_cases(data: FullExams, bundle: Bundle[ReconCard], options: ReconEvaluation) -> Entries:
     """Return the cohort's full exams with their lesion masks."""
     (selection,) = data.selections
     masks = _lesion_masks(locate(options.lesions) if options.lesions else selection.cohort.root)
     if options.lesions and not masks:
         raise InputError(f"{options.lesions} holds no sub-*_*lesion*.nii[.gz]")
     chosen = data.preprocess.model_dump(include={"ratio", "prefer"}, exclude_unset=True)
+    require_ratio(bundle, chosen.get("ratio"))
+    settings = bundle.card.preprocess.model_copy(update=chosen)
     entries: list[Item[Any] | Rejection] = []
-    for entry in after_preparing(preparations(selection.cohort.exams, card.preprocess.model_copy(update=chosen), "full")):
+    for entry in after_preparing(preparations(selection.cohort.exams, settings, "full")):
         if isinstance(entry, Item):
             own = masks.get(Exam(entry.subject, entry.session).name, {})
             case: Any = Case(entry.job, list(own), subject_key(selection, entry.subject))
@@ -90,19 +100,37 @@ def _is_trained_on(card: ReconCard, case: Case, exam: PreparedExam) -> bool:
     )
 
 
+def _lesion_rows(
+    result: Reconstruction, truth: np.ndarray, regions: dict[str, np.ndarray], exam: PreparedExam
+) -> ScoreRows:
+    """Return a row for each lesion, with its place in RAS millimetres and the share of its contrast in each image."""
+    images = {"kept": result.image, "kept_zero_filled": result.zero_filled}
+    return [
+        {"region": LESION, "volume_mm3": lesion.volume_mm3, "contrast": lesion.contrast}
+        | dict(zip(("x_mm", "y_mm", "z_mm"), (exam.grid.affine @ [*lesion.centre, 1]).round(1).tolist(), strict=False))
+        | lesion.kept
+        for lesion in measure_lesions(images, truth, regions["lesions"], regions["brain"], exam.grid.spacing)
+    ]
+
+
 def score_exam(bundle: Bundle[ReconCard], case: Case, exam: PreparedExam) -> Scores:
     from models.metrics import image_scores
     from tasks.pictures.exam import exam_sheet
 
     card, source = bundle.card, case.preparation.pair.t2
-    result, zero_filled = reconstructed(bundle, case.preparation, exam)
+    result = reconstructed(bundle, case.preparation, exam)
     if card.preprocess.recipe == "paper":
         truth = exam.read("t2") * exam.read("gain")
     else:
         truth = read_anatomy(source.location)[0].arranged_like(exam.grid.affine).voxels
     brain = truth > STRIPPED_FLOOR * truth.max() if exam.stripped else exam.read("mask")
     regions = {"brain": brain, "whole": np.ones_like(brain), "lesions": _lesions(case, exam)}
-    scores = {"network": image_scores(result, truth, regions), "zero-filled": image_scores(zero_filled, truth, regions)}
+    images = {"network": result.image, "zero-filled": result.zero_filled}
+    scores = {method: image_scores(image, truth, regions) for method, image in images.items()}
+    if result.half_width is not None:
+        covered = np.abs(result.image - truth) <= result.half_width
+        for region in scores["network"].keys() - {"whole"}:
+            scores["network"][region]["coverage"] = float(covered[regions[region]].mean())
     common = {
         "scan": source.stem(),
         "subject": source.entities["sub"],
@@ -116,6 +144,14 @@ def score_exam(bundle: Bundle[ReconCard], case: Case, exam: PreparedExam) -> Sco
         for region in scores["network"]
         for method in scores
     ]
-    figures = ScoreFigures(gain_db=scores["network"]["brain"]["psnr_db"] - scores["zero-filled"]["brain"]["psnr_db"])
-    picture = exam_sheet(exam, {"Zero-filled": zero_filled, "Result": result}, truth)
-    return Scores(rows, picture, exam.figures.judge(source.location) + figures.judge(source.location))
+    lesions: ScoreRows = [common | row for row in _lesion_rows(result, truth, regions, exam)]
+    figures = ScoreFigures(
+        gain_db=scores["network"]["brain"]["psnr_db"] - scores["zero-filled"]["brain"]["psnr_db"],
+        least_lesion_contrast=min(
+            (row["kept"] for row in lesions if "kept" in row and row["volume_mm3"] > SMALL_LESION_MM3),
+            default=None,
+        ),
+    )
+    picture = exam_sheet(exam, {"Zero-filled": result.zero_filled, "Result": result.image}, truth)
+    judgements = [each.judge(source.location) for each in (exam.figures, result.figures, figures)]
+    return Scores(rows + lesions, picture, sum(judgements, Judgement()))

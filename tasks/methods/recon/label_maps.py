@@ -21,6 +21,15 @@ PAINTINGS = 2**30
 WHITE_MATTER_AND_CORTEX = (2, 3, 41, 42)
 
 
+def find_label_maps(folder: Location) -> tuple[tuple[Location, ...], tuple[Location, ...]]:
+    """Return the label maps to train on and those to validate on, which are the last fifth by name."""
+    maps = tuple(folder / path for path in sorted(folder.files()) if path.endswith((".nii", ".nii.gz")))
+    if not maps:
+        raise InputError(f"{folder} holds no label map (*.nii[.gz])")
+    training = len(maps) - len(maps) // 5
+    return maps[:training], maps[training:]
+
+
 @lru_cache(MAPS_IN_MEMORY)
 def read_labels(location: Location) -> np.ndarray:
     """Read a label map, cut to the head, with axes towards superior, right and anterior."""

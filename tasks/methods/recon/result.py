@@ -2,62 +2,63 @@
 
 from functools import partial
 
-import numpy as np
-
 from infra.errors import InputError
-from models.recon.sampling import central_band
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import Preparation
 from tasks.derivatives import ResultImage
 from tasks.methods.bundle import Bundle
 from tasks.methods.method import Result
 from tasks.methods.recon.card import ReconCard
+from tasks.methods.recon.inference import Reconstruction, reconstruct_exam
 
 RATIO_TOLERANCE = 1.25
 RESULT = "desc-recon_T2w"
+UNCERTAINTY = "desc-uncertainty_T2w"
+
+
+def require_ratio(bundle: Bundle[ReconCard], ratio: float | None) -> None:
+    """Refuse, before any scan is read, to under-sample at a ratio that the model was not trained for."""
+    (least, greatest), slack = bundle.card.ratios, 1 if bundle.card.is_cascade else RATIO_TOLERANCE
+    if ratio and not least / slack <= ratio <= greatest * slack:
+        raise InputError(f"{bundle.location} is for {bundle.card.sampling_in_words}, and not for a ratio of {ratio:g}")
 
 
 def _require_sampling(card: ReconCard, exam: PreparedExam, job: Preparation) -> None:
-    settings, shape = card.preprocess, exam.grid.voxels.shape[1:]
-    for held, size, wanted in zip(exam.band, shape, central_band(shape, settings.ratio, settings.box), strict=True):
-        if abs(held - wanted) > 2 and max(held / wanted, wanted / held) > RATIO_TOLERANCE:
-            kind = "a central box" if settings.box else "central lines"
-            raise InputError(
-                f"{job.pair.t2.location} holds {held} of {size} lines, "
-                f"and the model is for 1/{settings.ratio:g} of k-space as {kind}"
-            )
+    sampling, (least, greatest) = exam.sampling, card.ratios
+    ratio = sampling.shape[0] * sampling.shape[1] / (sampling.counts[0] * sampling.counts[1])
+    if sampling.is_box != card.preprocess.box or not least / RATIO_TOLERANCE <= ratio <= greatest * 1.4:
+        raise InputError(
+            f"{job.pair.t2.location} holds {sampling.counts[1]} of {sampling.shape[1]} lines, "
+            f"and the model is for {card.sampling_in_words}"
+        )
 
 
-def reconstructed(bundle: Bundle[ReconCard], job: Preparation, exam: PreparedExam) -> tuple[np.ndarray, np.ndarray]:
-    """Return the result and the zero-filled scan, both in the scan's own units."""
-    from models.recon.volumes import keep_measured_band, reconstruct
-
-    _require_sampling(bundle.card, exam, job)
-    t1, fast = exam.levelled("t1"), exam.levelled("fast")
+def reconstructed(bundle: Bundle[ReconCard], job: Preparation, exam: PreparedExam) -> Reconstruction:
+    """Reconstruct an exam, unless it was sampled otherwise than the model's training data."""
+    card = bundle.card
+    _require_sampling(card, exam, job)
     with bundle.model() as model:
-        result = reconstruct(model, t1, fast, exam.band)
-    gain = exam.read("gain") * exam.level("fast")
-    result *= gain
-    fast *= gain
-    if bundle.card.keeps_band and bundle.card.preprocess.recipe == "default":
-        keep_measured_band(result, fast, exam.band)
-    return np.maximum(result, 0, out=result), fast
+        return reconstruct_exam(model, exam, card.keeps_band and card.preprocess.recipe == "default")
 
 
 def reconstruct_scan(bundle: Bundle[ReconCard], job: Preparation, exam: PreparedExam) -> Result:
     from tasks.pictures.exam import exam_sheet
 
-    result, fast = reconstructed(bundle, job, exam)
+    result, source = reconstructed(bundle, job, exam), job.pair.t2.location
     metadata = {
         "SkullStripped": exam.stripped,
         "Retrospective": not job.pair.is_fast,
-        "AcquisitionMatrixPE": exam.band[1],
+        "AcquisitionMatrixPE": exam.sampling.counts[1],
         "Settings": job.settings.model_dump(mode="json", exclude={"prefer"}),
-        "Quality": exam.figures.for_sidecar(),
+        "Quality": exam.figures.for_sidecar() | result.figures.for_sidecar(),
     }
+    images = {RESULT: ResultImage(exam.image(result.image), metadata)}
+    if result.half_width is not None:
+        meaning = {"Description": "Half the width of the interval that holds a full scan's value nine times in ten."}
+        images[UNCERTAINTY] = ResultImage(exam.image(result.half_width), meaning | metadata)
     truth = None if job.pair.is_fast else exam.read("t2") * exam.read("gain")
     return Result(
-        {RESULT: ResultImage(exam.image(result), metadata)},
-        exam.figures.judge(job.pair.t2.location),
-        partial(exam_sheet, exam, {"Fast T2w": fast, "Result": result}, truth),
+        images,
+        exam.figures.judge(source) + result.figures.judge(source),
+        partial(exam_sheet, exam, {"Fast T2w": result.zero_filled, "Result": result.image}, truth),
     )

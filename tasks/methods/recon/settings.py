@@ -9,7 +9,7 @@ from tasks.methods.profile import Profile
 from tasks.settings import Place, Settings, Several
 from tasks.trainer.settings import PAPER_OPTIMISER, TrainSettings
 
-ReconNetwork = Literal["compact", "dense-unet", "dense-unet-small", "unet"]
+ReconNetwork = Literal["cascade", "compact", "dense-unet", "dense-unet-small", "unet"]
 Inputs = Literal["both", "t2", "t1"]
 
 
@@ -24,8 +24,9 @@ class ReconSettings(TrainSettings):
         "epochs": 100,
     }
 
-    network: ReconNetwork = "compact"
-    """'dense-unet' has the paper's size, and 'dense-unet-small' suits a CPU."""
+    network: ReconNetwork | None = None
+    """'cascade' takes any ratio from 2 to 12 and gives an uncertainty image; the others take one ratio. 'dense-unet'
+    has the paper's size. Default: 'cascade', or 'compact' with settings that the cascade does not take."""
     slices: Annotated[int, Field(ge=1, le=15)] = 3
     """Consecutive slices per window."""
     inputs: Inputs = "both"
@@ -38,6 +39,15 @@ class ReconSettings(TrainSettings):
     """The weight of the loss against copying spots that only the T1w shows. More costs a little PSNR."""
     validation_subjects: NonNegativeInt | None = None
     """How many subjects to hold out, to choose the best checkpoint. Default: a tenth, from five subjects on."""
+    label_maps: Place | None = None
+    """A folder of whole-head label maps at 1 mm, with FreeSurfer's numbers. A third of the patches is painted from
+    them, for more anatomy and contrast. The last fifth of the maps is held out for validation."""
+
+    @model_validator(mode="after")
+    def _painting_is_augmentation(self) -> Self:
+        if self.label_maps and not self.augment:
+            raise ValueError("label_maps needs augment")
+        return self
 
 
 class ReconInference(Settings):
