@@ -63,3 +63,27 @@ def outcomes(rows, stage):
 
 def reasons(rows):
     return {row.subject: row.reason for row in rows if row.status == "failed"}
+
+
+def latest_rows(out):
+    from tasks.runner.overview import Overview
+
+    return Overview.read(out).latest
+
+
+def remove(folder):
+    for path in folder.files():
+        (folder / path).delete()
+
+
+def contents(folder):
+    """Every file but the locks, which a run may take before it refuses."""
+    return {path: (folder / path).read() for path in folder.files() if not path.endswith(".quickmri.lock")}
+
+
+def call(*words):
+    """Run a command in this process, and return its exit code."""
+    from flows.cli import app
+
+    function, arguments, _ = app.parse_args(list(map(str, words)), exit_on_error=False, print_error=False)
+    return function(*arguments.args, **arguments.kwargs) or 0

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -53,13 +54,19 @@ def place(request, tmp_path):
     return locate(tmp_path) if request.param == "disk" else request.getfixturevalue("bucket")
 
 
-@pytest.fixture(scope="module")
-def no_cluster():
+@contextmanager
+def in_this_process():
     """Items and training run in this process. The executors, and whole runs on them, have tests of their own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engines, "executor", lambda *_: inline)
         patch.setattr(Engines, "start_ray", lambda _: None)
         patch.setattr("tasks.train.launch.launch", lambda job, *_: train(job, torch.device("cpu"), cores=2))
+        yield
+
+
+@pytest.fixture(scope="module")
+def no_cluster():
+    with in_this_process():
         yield
 
 
@@ -72,3 +79,25 @@ def quickmri():
         return subprocess.run(command, cwd=cwd, env=os.environ | variables, text=True, capture_output=True, timeout=400)
 
     return run
+
+
+@pytest.fixture
+def root(tmp_path):
+    return locate(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory):
+    """A folder whose `out` holds a simulated set, a briefly trained model of each method, and their scores."""
+    from tasks.runner.status import exit_code
+    from tests.cohorts import QUICK, add_subject, run
+    from tests.study import PROTOCOL
+
+    root = locate(tmp_path_factory.mktemp("study"))
+    add_subject(root / "in", "1", 1)
+    train = {"recon": {"steps": 100, "preprocess": QUICK}, "mapping": {"steps": 60, "batch": 4}}
+    simulate = {"protocol": PROTOCOL, "samples": 30, "heads": 3}
+    with in_this_process():
+        rows = run(root / "out", cohort=(root / "in").url, simulate=simulate, train=train, evaluate={})
+    assert exit_code(rows) == 0, rows
+    return root

@@ -40,7 +40,7 @@ class Run(ExitStack):
         self.out, self.options, self.observer = out, options, observer or Observer()
         self.work = locate(options.work) if options.work else out / "work"
         self.locks = self.enter_context(Locks(self.observer.say))
-        self.engines, self.contents = Engines(options), Contents()
+        self.engines, self.contents = Engines(options, self.observer.say), Contents()
         self.scans: dict[str, list[Scan]] = defaultdict(list)
         """The scans of all cohorts by subject, so that messages can be cleared of their private file names."""
         self.rows: list[Row] = []

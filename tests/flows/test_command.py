@@ -16,9 +16,21 @@ from tasks.demo.cohort import moled_exam
 from tasks.protocols.loading import load_protocol
 from tasks.settings import RunOptions
 from tasks.simulated_set import open_simulated_set
-from tasks.status import read_status
 from tests import servers
-from tests.cohorts import QUICK, add_subject, anat, fast_image, head, images, load, outcomes, run, save
+from tests.cohorts import (
+    QUICK,
+    add_subject,
+    anat,
+    call,
+    fast_image,
+    head,
+    images,
+    latest_rows,
+    load,
+    outcomes,
+    run,
+    save,
+)
 from tests.servers import REPOSITORY, WEED
 
 
@@ -67,7 +79,7 @@ def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_
 
     before = (bucket / "work").files()
     assert quickmri("run", "run.yaml", cwd=users_folder).returncode == 0
-    assert {row.status for row in read_status(bucket / "out")} == {"reused"} and (bucket / "work").files() == before
+    assert {row.status for row in latest_rows(bucket / "out")} == {"reused"} and (bucket / "work").files() == before
 
 
 def test_a_command_is_a_flow_run_that_fails_with_its_subjects_and_the_flows_deploy(quickmri, users_folder):
@@ -76,7 +88,7 @@ def test_a_command_is_a_flow_run_that_fails_with_its_subjects_and_the_flows_depl
         save(anat(cohort, "2", "T1w.nii.gz"), images(1)[0])
         done = quickmri("preprocess", "in", "out", "--no-brain-extraction", cwd=users_folder, **prefect.variables)
         assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
-        assert outcomes(read_status(locate(users_folder / "out")), "export") == {"sub-1": "done"}
+        assert outcomes(latest_rows(locate(users_folder / "out")), "export") == {"sub-1": "done"}
         assert [each["state_type"] for each in prefect.listed("flow_runs")] == ["FAILED"]
         artifacts = {each["type"]: each["data"] for each in prefect.listed("artifacts")}
         assert "sub-2 has no T2w" in artifacts["markdown"] and artifacts["progress"] == 100
@@ -151,11 +163,6 @@ def test_the_manuals_commands_and_the_run_files_are_valid():
         assert all((folder / target).exists() for target in re.findall(r"\]\(([^)#]+)", page))
 
 
-def call(command):
-    function, arguments, _ = app.parse_args(shlex.split(command, comments=True), exit_on_error=False)
-    return function(*arguments.args, **arguments.kwargs)
-
-
 def test_the_readmes_commands_run(tmp_path, monkeypatch, no_cluster):
     monkeypatch.chdir(tmp_path)
     add_subject(locate("study"), "1", 1)
@@ -164,7 +171,9 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, no_cluster):
     padded = to_image(fit_matrix(to_kspace(moled_exam(2, load_protocol("se-moled"), 1)[0][..., 0]), (256, 256))).T
     np.dstack([padded.real, padded.imag]).astype("<f4").tofile("scan.Charles")
     for command in re.findall(r"^quickmri (.*)", (REPOSITORY / "README.md").read_text(), re.MULTILINE):
-        assert not call(re.sub(r"--minutes \d+", "--steps 1 --no-brain-extraction", command)), command
+        assert not call(*shlex.split(re.sub(r"--minutes \d+", "--steps 1 --no-brain-extraction", command), True)), (
+            command
+        )
     assert {path.rpartition("_")[2] for path in locate("results").files() if "desc-recon" in path} >= {
         "T2w.json",
         "T2map.json",
@@ -182,7 +191,7 @@ def test_the_examples_run_at_a_small_size(example, tmp_path, no_cluster):
     scans, _, affine = moled_exam(2, load_protocol("se-moled"), 1)
     save(anat(locate(tmp_path / "fast-cohort"), "1", "acq-moled_T2w.nii"), scans, affine)
     (tmp_path / "fast-cohort/T2w.json").write_text('{"MOLEDProtocol": "my-moled"}')
-    assert call(f"run {tmp_path}/run.yaml") == 0 and (tmp_path / "results/mapping/model/bundle.json").exists()
+    assert call("run", tmp_path / "run.yaml") == 0 and (tmp_path / "results/mapping/model/bundle.json").exists()
 
 
 def test_the_kuberay_job_matches_the_code():

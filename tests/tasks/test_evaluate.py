@@ -5,8 +5,8 @@ from infra.errors import InputError
 from infra.storage import locate
 from infra.tables import read_table
 from models.metrics import image_scores, psnr
-from tasks.status import exit_code
-from tests.cohorts import QUICK, add_subject, anat, fast_image, head, images, outcomes, run, save
+from tasks.runner.status import exit_code
+from tests.cohorts import QUICK, add_subject, anat, fast_image, head, images, outcomes, remove, run, save
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
 
@@ -42,7 +42,7 @@ def test_a_cross_validation_writes_the_papers_tables_and_resumes(cohort, tmp_pat
     )
     assert float(whole["psnr_db"]) == pytest.approx(psnr(fast_image(2), images(2)[1], images(2)[1] > -1), abs=0.01)
 
-    (out / "evaluation/folds/compact_t2_8x_1of2").delete()
+    remove(out / "evaluation/folds/compact_t2_8x_1of2")
     again = outcomes(run(out, cohort=cohort.url, evaluate=section), "cross-validate")
     assert [name for name, status in again.items() if status == "done"] == ["compact_t2_8x_1of2"]
 

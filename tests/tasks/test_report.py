@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from infra.ownership import OwnedFolder
 from infra.storage import locate
 from infra.tables import read_table
 from models.kspace import to_image, to_kspace
 from tasks.demo.cohort import moled_exam
 from tasks.protocols.loading import load_protocol
-from tasks.report.page import write_report
-from tasks.runner import Run
-from tasks.settings import RunOptions
-from tasks.status import Row, write_status
+from tasks.quality import Judgement
+from tasks.report.page import report_page
+from tasks.runner.items import Completion
+from tasks.runner.overview import Finished, Overview, finished_row
+from tasks.runner.status import Row
 from tests.cohorts import QUICK, add_subject, anat, head, images, run, save
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
@@ -67,14 +69,16 @@ def test_the_skin_is_never_drawn(tmp_path, recipe, own_mask):
 
 @pytest.fixture
 def large_report(tmp_path):
-    made = Run(out := locate(tmp_path), RunOptions())
+    out, finished = locate(tmp_path), []
     Image.new("RGB", (880, 476)).save(tmp_path / "a.jpg")
     for number in range(2000):
-        made.rows.append(Row(str(number), "", "infer", "done", item=f"sub-{number}"))
-        made.figures.append((f"sub-{number}", out, {"novelty": number / 1000, "picture": "a.jpg"}))
-    made.rows.append(Row(MARKUP, "", "infer", "failed", MARKUP, MARKUP))
-    write_report(made, {"cohort": MARKUP})
-    write_status(out, made.rows)
+        judgement = Judgement(concern=number / 1000, figures={"misfit": number / 1000})
+        named = {"stage": "infer", "item": f"sub-{number}", "subject": str(number)}
+        finished.append(Finished(out, "infer", Completion(**named, judgement=judgement, picture="a.jpg")))
+    rows = [finished_row(each.completion, "done", "infer") for each in finished]
+    rows.append(Row(MARKUP, "", "infer", "failed", MARKUP, MARKUP))
+    (out / "report.html").write(report_page(out, rows, finished, {"cohort": MARKUP}))
+    Overview(rows).store(OwnedFolder(out))
     return out
 
 

@@ -10,12 +10,12 @@ import pytest
 
 from infra.storage import locate
 from models.metrics import map_errors, psnr
-from tasks.bundle import open_bundle
 from tasks.demo.cohort import moled_exam
 from tasks.importing.settings import ImportSettings
 from tasks.importing.stage import import_scan
+from tasks.methods.bundle import open_bundle
+from tasks.runner.status import exit_code
 from tasks.settings import SHIPPED_BUNDLES
-from tasks.status import exit_code
 from tests.cohorts import QUICK, add_subject, anat, load, outcomes, run, save
 from tests.servers import BIN, REPOSITORY
 
