@@ -1,5 +1,6 @@
 """Brain masks, by deepbet (Fisch et al. 2024)."""
 
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -32,10 +33,13 @@ def head_mask(volume: Volume) -> np.ndarray:
 
 
 def brain_mask(t1: Volume, source: Location) -> tuple[np.ndarray, bool]:
-    """The mask on the T1w's grid, and whether the image was already stripped."""
+    """Return the mask on the T1w's grid, and whether the image was already stripped."""
     upright = t1.arranged_like(np.eye(4))
+    extractor = copy(
+        _extractor()
+    )  # deepbet keeps each head's box in its extractor, so threads share only the networks.
     try:
-        found = _extractor().postprocess(_extractor().run_model(upright.voxels) > 0.5)
+        found = extractor.postprocess(extractor.run_model(upright.voxels) > 0.5)
     except (AssertionError, ValueError):
         raise InputError(f"{source}: no brain found in it") from None
     mask = upright.with_voxels(found).arranged_like(t1.affine).voxels

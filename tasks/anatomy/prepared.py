@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from infra.nifti import Geometry, make_image
 from infra.storage import Location
 from models.recon.sampling import Band, Sampling
+from tasks.anatomy.acquisition import Acquisition
 from tasks.anatomy.quality import AnatomyFigures
 from tasks.cohort.volumes import Volume
 
@@ -28,10 +29,13 @@ class ExamDescription(BaseModel):
     """The grid that results are written on, in the storage order of the T2w's file."""
     stripped: bool
     band: Band
+    acquisition: Acquisition
+    full_to_fast: list[list[float]] | None = None
+    """For a real fast scan that has a full one beside it, the motion from the full scan's world to its own."""
     levels: dict[str, float]
     """The brightness of the brain in `t1` and in `fast`."""
     fingerprints: list[str]
-    """The voxel fingerprints of the T1w and the T2w, by which a model knows the scans that it was trained on."""
+    """The voxel fingerprints of the exam's images, by which a model knows the scans that it was trained on."""
     figures: AnatomyFigures
 
 
@@ -39,7 +43,8 @@ class ExamDescription(BaseModel):
 class PreparedExam:
     """The arrays `t1`, `fast`, `mask`, `gain` and, from a full scan, `t2`, each indexed [slice, readout, phase].
 
-    `fast` and `t2` times `gain` are in the scan's own units.
+    `fast` and `t2` times `gain` are in the scan's own units. Beside a real fast scan, `t2` is the full scan aligned
+    and scaled to it. It is then not denoised, and it is zero where the full scan has no data.
     """
 
     description: ExamDescription

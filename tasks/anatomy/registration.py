@@ -1,118 +1,115 @@
-"""Rigid registration by Mattes mutual information. Fixed seeds and one thread make it repeatable."""
+"""Rigid registration of a head to a fast scan.
 
-from dataclasses import dataclass
+Mattes mutual information finds the head from afar, and `models.preprocessing.alignment` places it precisely.
+Fixed seeds and one thread make the result repeatable.
+"""
+
+from functools import cached_property
 
 import numpy as np
 import SimpleITK as sitk
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
-from models.recon.sampling import low_pass
-from tasks.anatomy.itk import binned, linear_resample, to_itk
+from models.preprocessing.alignment import COARSE, CORTEX_MM, FINE, Alignment, MovingImage, refine
+from tasks.anatomy.grids import binned
 from tasks.cohort.volumes import Volume, foreground
 
-# Voxel size in millimetres, samples, and the optimiser's first and last step in millimetres.
-LEVELS = ((6, 3000, 4.0, 0.2), (3, 10_000, 1.0, 0.05), (1, 40_000, 0.4, 0.02))
+SEARCH_MM = 5
+"""The voxel size at which mutual information is taken."""
+SEARCH_SAMPLES = 4000
+SHADING_MM = 25
+"""The standard deviation of the local mean that both images are divided by for the search."""
+SURE_AGREEMENT = 0.6
+"""No wrong position and no mirror image agrees this well, so the search may end."""
 
 
-@dataclass(frozen=True)
-class Alignment:
-    t1_to_t2: np.ndarray
-    """Takes world points of the T1w to those of the T2w."""
-    moved_mm: float
-    """Mean distance that the region travels."""
-    agreement: float
+def _to_itk(volume: Volume) -> sitk.Image:
+    """Return a volume as an ITK image whose world is our RAS, so that one geometry serves both."""
+    image = sitk.GetImageFromArray(volume.voxels)
+    image.SetSpacing(volume.spacing[::-1].tolist())  # ITK counts axes from the last.
+    image.SetDirection((volume.affine[:3, :3] / volume.spacing)[:, ::-1].ravel().tolist())
+    image.SetOrigin(volume.affine[:3, 3].tolist())
+    return image
 
 
-def _points(region: Volume, most: int = 20_000) -> np.ndarray:
-    indices = np.argwhere(region.voxels)
-    return apply_affine(region.affine, indices[:: len(indices) // most + 1])
+def _for_search(volume: Volume) -> Volume:
+    """Return a small image without shading, and without the bright fat that would take most of a histogram's bins."""
+    small = binned(volume, SEARCH_MM)
+    head = foreground(small.voxels)
+    total, share = (
+        ndimage.gaussian_filter(each.astype(np.float32), SHADING_MM / small.spacing, mode="constant")
+        for each in (small.voxels * head, head)
+    )
+    level = np.median(small.voxels[head])
+    flat = small.voxels * (share + 0.01) / (total + 0.01 * level)
+    return small.with_voxels(np.minimum(flat, np.percentile(flat[head], 98)).astype(np.float32))
 
 
 def _centre(volume: Volume) -> np.ndarray:
-    return _points(volume.with_voxels(foreground(volume.voxels))).mean(0)
+    return np.asarray(apply_affine(volume.affine, np.argwhere(foreground(volume.voxels)).mean(axis=0)))
 
 
-def _matrix(transform: sitk.Euler3DTransform) -> np.ndarray:
-    matrix = np.eye(4)
-    matrix[:3, :3] = np.reshape(transform.GetMatrix(), (3, 3))
-    matrix[:3, 3] = transform.TransformPoint((0.0, 0.0, 0.0))
-    return matrix
-
-
-def _clipped(volume: Volume) -> sitk.Image:
-    """Bright fat and vessels would otherwise take most of the histogram's bins."""
-    sample = volume.voxels.ravel()[::5]
-    return to_itk(
-        volume.with_voxels(np.minimum(volume.voxels / np.percentile(sample[sample > 0], 99), 1).astype(np.float32))
-    )
-
-
-def _refine(
-    transform: sitk.Euler3DTransform, t1: Volume, t2: Volume, region: Volume | None, level: tuple[float, ...]
-) -> float:
-    """Improve the transform in place, and return the mutual information reached."""
-    _, samples, first_step, last_step = level
+def _search(moving: Volume, fixed: Volume, centre: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """Return the motion at the peak of mutual information that lies uphill from a shift by `offset`."""
+    transform = sitk.Euler3DTransform(centre.tolist(), 0, 0, 0, offset.tolist())
     method = sitk.ImageRegistrationMethod()
     method.SetNumberOfThreads(1)
     method.SetNumberOfWorkUnits(1)
-    method.SetMetricAsMattesMutualInformation(32)
+    method.SetMetricAsMattesMutualInformation(24)
     method.SetMetricUseFixedImageGradientFilter(False)
     method.SetMetricUseMovingImageGradientFilter(False)
     method.SetMetricSamplingStrategy(method.RANDOM)
-    covered = region.voxels.sum() * region.voxel_litres / t1.voxel_litres if region else t1.voxels.size
-    method.SetMetricSamplingPercentage(float(min(1, samples / covered)), seed=1)
-    if region:
-        method.SetMetricFixedMask(to_itk(region))
+    method.SetMetricSamplingPercentage(min(1, SEARCH_SAMPLES / moving.voxels.size), seed=1)
     method.SetInterpolator(sitk.sitkLinear)
-    method.SetOptimizerAsRegularStepGradientDescent(first_step, last_step, 80, 0.6, gradientMagnitudeTolerance=1e-9)
-    method.SetOptimizerScales([60.0**2] * 3 + [1.0] * 3)  # A radian moves the cortex by about 60 mm.
+    method.SetOptimizerAsRegularStepGradientDescent(4.0, 0.2, 80, 0.6, gradientMagnitudeTolerance=1e-9)
+    method.SetOptimizerScales([CORTEX_MM**2] * 3 + [1.0] * 3)
     method.SetInitialTransform(transform, inPlace=True)
     try:
-        method.Execute(_clipped(t1), _clipped(t2))
+        method.Execute(_to_itk(moving), _to_itk(fixed))  # ITK's transform starts from its first image.
     except RuntimeError:  # The images do not overlap from this start.
-        return 0.0
-    return -float(method.GetMetricValue())
+        return np.asarray(from_matvec(np.eye(3), offset))
+    return np.asarray(from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), transform.TransformPoint((0.0, 0.0, 0.0))))
 
 
-def _correlation_ratio(first: np.ndarray, second: np.ndarray) -> float:
-    """The share of the second's variance that a function of the first explains."""
-    if len(second) < 100 or not second.var():
-        return 0.0
-    return float(np.var([part.mean() for part in np.array_split(second[first.argsort()], 16)]) / second.var())
+class Registration:
+    """The registration of one image to a scan that is indexed [slice, readout, phase] and holds `lines` lines.
 
-
-def agreement(t1: Volume, t2: Volume, region: Volume, lines: int) -> float:
-    """How much better the fine structure of two aligned images matches than it does 5 mm along the readout.
-
-    Two heads share their coarse structure wherever they overlap, but only one head has this peak. Both images
-    are first cut to the fast scan's lines, so that they are equally blurred.
+    The moving image must be free of shading. `mask`, on its grid, is the region that has to line up.
     """
-    grid = binned(t2, 1.5)
-    first, second = (
-        ndimage.gaussian_filter(sharp := low_pass(voxels, lines), 1 / grid.spacing)
-        - ndimage.gaussian_filter(sharp, 5 / grid.spacing)
-        for voxels in (linear_resample(binned(t1, 1.5), grid), grid.voxels)
-    )
-    inside = linear_resample(region, grid) > 0.5
-    step = max(1, round(5 / grid.spacing[1]))
-    ratios = [_correlation_ratio(first[inside][::3], np.roll(second, n * step, 1)[inside][::3]) for n in (-1, 0, 1)]
-    return ratios[1] - (ratios[0] + ratios[2]) / 2
 
+    def __init__(self, moving: Volume, mask: np.ndarray, fixed: Volume, lines: int) -> None:
+        self.moving = MovingImage.of(moving.voxels, mask, moving.affine)
+        self.fixed, self.lines = fixed, lines
+        self.small_moving, self.small_fixed = _for_search(moving), _for_search(fixed)
 
-def register(t1: Volume, t2: Volume, mask: np.ndarray, lines: int) -> Alignment:
-    """`mask`, on the T1w's grid, is the region that has to line up in the end."""
-    region = binned(t1.with_voxels(mask), 2)
-    region = region.with_voxels(region.voxels > 0.5)
-    coarse = binned(t1, LEVELS[0][0]), binned(t2, LEVELS[0][0])
-    centre = _points(region).mean(0)
-    # Start from where the headers put the images, and from the heads' centres made to coincide.
-    offsets = np.zeros(3), _centre(coarse[1]) - _centre(coarse[0])
-    starts = [sitk.Euler3DTransform(centre.tolist(), 0, 0, 0, offset.tolist()) for offset in offsets]
-    transform = max(starts, key=lambda start: _refine(start, *coarse, None, LEVELS[0]))
-    for level in LEVELS[1:]:
-        _refine(transform, binned(t1, level[0]), binned(t2, level[0]), region, level)
-    matrix, points = _matrix(transform), _points(region)
-    moved = float(np.linalg.norm(apply_affine(matrix, points) - points, axis=1).mean())
-    t1, region = (Volume(each.voxels, matrix @ each.affine) for each in (t1, region))
-    return Alignment(matrix, moved, agreement(t1, t2, region, lines))
+    def _roughly(self, flip: np.ndarray) -> Alignment:
+        """Try the files' own positions, then searches from there and from where the heads' centres coincide."""
+        moving = Volume(self.small_moving.voxels, flip @ self.small_moving.affine)
+        centre, best = self.moving.points.mean(axis=0), Alignment(flip, -1.0)
+        for offset in (np.zeros(3), _centre(self.small_fixed) - _centre(moving), None):
+            start = flip if offset is None else _search(moving, self.small_fixed, centre, offset) @ flip
+            found = refine(self.moving, self.fixed.voxels, self.fixed.affine, self.lines, start, COARSE)
+            best = max(best, found, key=lambda each: each.agreement)
+            if best.agreement > SURE_AGREEMENT:
+                break
+        return best
+
+    @cached_property
+    def _rough(self) -> Alignment:
+        return self._roughly(np.eye(4))
+
+    def align(self) -> Alignment:
+        """Return the best rigid motion."""
+        return refine(self.moving, self.fixed.voxels, self.fixed.affine, self.lines, self._rough.to_fixed, FINE)
+
+    def mirror_advantage(self) -> float:
+        """Return how much better the images agree once the moving one has its left and right exchanged."""
+        flip = np.eye(4)
+        flip[0] = -1, 0, 0, 2 * self.moving.points[:, 0].mean()
+        return self._roughly(flip).agreement - self._rough.agreement
+
+    def distance_moved(self, alignment: Alignment) -> float:
+        """Return the mean distance in millimetres that the mask travels."""
+        points = self.moving.points
+        return float(np.linalg.norm(apply_affine(alignment.to_fixed, points) - points, axis=1).mean())

@@ -6,10 +6,11 @@ from scipy import ndimage
 from models.fields import random_field
 from models.kspace import fit_matrix, to_image, to_kspace
 from models.metrics import map_errors, psnr
+from models.preprocessing.band import measure_band
 from models.preprocessing.bias import bias_field
 from models.preprocessing.denoise import noise_level, non_local_means
 from models.preprocessing.resample import sinc_resample
-from models.recon.sampling import central_lines, low_pass, measure_band
+from models.recon.sampling import central_lines, low_pass
 from tests.cohorts import head, images
 
 
