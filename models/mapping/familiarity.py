@@ -10,12 +10,16 @@ from models.physics.echoes import main_echoes
 from models.physics.protocol import Protocol
 
 CELLS = 8
+"""k-space is summarised on a grid of this many cells a side."""
 RIDGE = 0.05
-"""Added to each variance, so that traits which the simulation holds unnaturally still do not dominate."""
+"""This is added to each variance, so that traits which the simulation holds unnaturally still do not dominate."""
 
 
 class Familiarity(nn.Module):
-    """The Mahalanobis distance of a slice's k-space traits, over that of the least usual 1% of training slices."""
+    """Measures a slice's distance from the training slices: the Mahalanobis distance of its k-space traits.
+
+    The distance is scaled so that 99% of the training slices lie under one.
+    """
 
     mean: Tensor
     whitening: Tensor
@@ -28,7 +32,7 @@ class Familiarity(nn.Module):
         self.register_buffer("whitening", torch.zeros(count, count))
 
     def traits(self, kspace: Tensor) -> Tensor:
-        """Where the power lies, how peaked it is there, and the places of the echoes."""
+        """Return for each slice where its power lies, how peaked it is there, and the places of its echoes."""
         spectrum = power(scaled(kspace))
         spectrum = spectrum / spectrum.mean((1, 2, 3), keepdim=True).clamp(min=1e-30) + 1e-5
         typical = functional.adaptive_avg_pool2d(spectrum.log(), CELLS)
@@ -37,6 +41,7 @@ class Familiarity(nn.Module):
         return torch.cat([each.flatten(1) for each in (typical, peaks, places)], 1)
 
     def fit(self, traits: Tensor) -> None:
+        """Learn the mean and the covariance of the training slices' traits."""
         self.mean = traits.mean(0)
         centred = traits - self.mean
         values, vectors = torch.linalg.eigh(centred.T @ centred / len(traits))

@@ -29,12 +29,15 @@ class _Secondary:
     turn: complex
     train: int
     reference: int
-    """The main echo that has decayed most alike."""
+    """The index of the main echo whose decay is most like its own."""
 
 
 @lru_cache(16)
 def _secondaries(protocol: Protocol) -> tuple[list[_Secondary], list[tuple[int, ...]]]:
-    """Those that stand apart in k-space; and for those within a main echo's window, the exponents of the beat."""
+    """Return the secondary echoes that stand apart in k-space, and the beats of those in a main echo's window.
+
+    A beat is given by the exponents of the main echoes' phasors whose product it is.
+    """
     main, apart, beats = main_echoes(protocol), [], []
     for echo in sorted(echoes(protocol), key=lambda echo: -echo.amplitude):
         if echo.main or echo.amplitude < WEAK * max(each.amplitude for each in main):
@@ -69,20 +72,20 @@ def _product(phasors: Tensor, exponents: tuple[int, ...]) -> Tensor:
 
 
 def _level(magnitudes: Tensor) -> Tensor:
-    """The brightness of a slice's tissue: the mean of its magnitudes, weighted by their squares."""
+    """Return the brightness of a slice's tissue: the mean of its magnitudes, weighted by their squares."""
     weights = magnitudes.square()
     return (weights * magnitudes).sum((1, 2, 3), keepdim=True) / weights.sum((1, 2, 3), keepdim=True).clamp(min=1e-30)
 
 
 def scaled(kspace: Tensor) -> Tensor:
-    """Without the outermost lines, which scanners often skip, and with an image near one."""
+    """Zero the outermost lines, which scanners often skip, and scale k-space so that its image is near one."""
     inner = functional.pad(kspace[..., 1:, 2:], (2, 0, 1, 0))
     peak = torch.view_as_real(inner).abs().flatten(1).amax(1).clamp(min=1e-30).view(-1, 1, 1, 1)
     return inner * (kspace[0, 0].numel() / 8 / peak).clamp(max=1e30)
 
 
 def echo_features(kspace: Tensor, protocol: Protocol) -> Tensor:
-    """Channels that change with neither the scan's scale nor its global phase.
+    """Return channels that change with neither the scan's scale nor its global phase.
 
     Main echoes give their log magnitudes, the phase between them, and the fine detail that their windows leave out.
     Secondary echoes give the flip angle, which is otherwise confounded with decay; those that hide under a main
@@ -114,14 +117,14 @@ def echo_features(kspace: Tensor, protocol: Protocol) -> Tensor:
 
 
 def complex_features(kspace: Tensor) -> Tensor:
-    """The papers' input: the real and imaginary image over its peak."""
+    """Return the papers' input: the real and imaginary image over its peak."""
     image = to_image(scaled(kspace))
     image = image / power(image).amax((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-30)
     return torch.cat([image.real, image.imag], 1)
 
 
 def has_signal(kspace: Tensor, protocol: Protocol) -> Tensor:
-    """Shape (batch, 1, readout, phase). The level is that of all slices, so that an empty one stays empty."""
+    """Mark where there is signal, as (batch, 1, readout, phase). All slices set the level, so an empty one stays so."""
     whole = separate(kspace / kspace.abs().max().clamp(min=1e-30), protocol)
     local = power(whole.echoes).mean(1, keepdim=True).sqrt()
     return local > BACKGROUND * _level(local.transpose(0, 1))

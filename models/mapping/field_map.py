@@ -21,7 +21,7 @@ MIN_GAP = 0.003
 @lru_cache(16)
 @torch.inference_mode(False)
 def _gaussian(size: int, width: float, device: torch.device) -> Tensor:
-    """From the centres of cells to voxels."""
+    """Return the weights (voxels, cells) of a Gaussian whose sigma is `width` of the field of view."""
     distance = (torch.arange(size)[:, None] - (torch.arange(size // CELL) * CELL + (CELL - 1) / 2)) / (width * size)
     return functional.normalize(torch.exp(-distance.square().clamp(max=40) / 2), 1, dim=1).to(device)
 
@@ -36,21 +36,21 @@ def _spread(cells: Tensor, width: float) -> Tensor:
 
 
 def blurred(values: Tensor, width: float) -> Tensor:
-    """By a Gaussian whose sigma is `width` of the field of view."""
+    """Smooth images with a Gaussian whose sigma is `width` of the field of view."""
     return _spread(_cells(values), width)
 
 
 @lru_cache(8)
 @torch.inference_mode(False)
 def _modes(size: int, device: torch.device) -> tuple[Tensor, ...]:
-    """The central difference along an axis, and the eigenvalues and eigenvectors of its Laplacian."""
+    """Return the central difference along an axis, and the eigenvalues and eigenvectors of its Laplacian."""
     identity = torch.eye(size, device=device)
     forward = identity.diff(dim=0)
     return torch.gradient(identity, dim=0)[0], *torch.linalg.eigh(forward.T @ forward)
 
 
 def _integrated(slopes: Tensor, trust: Tensor) -> Tensor:
-    """The field with these slopes, (2, batch, x, y), where they are trusted: Poisson solves, filling in the rest."""
+    """Return the field that has these (2, batch, x, y) slopes where they are trusted, by repeated Poisson solves."""
     (along_x, x_values, x_modes), (along_y, y_values, y_modes) = (_modes(n, slopes.device) for n in slopes.shape[-2:])
     inverse = 1 / (x_values[:, None] + y_values + 1e-4)
     field = torch.zeros_like(slopes[0])
@@ -62,10 +62,10 @@ def _integrated(slopes: Tensor, trust: Tensor) -> Tensor:
 
 
 def displacement(echoes: Tensor, level: Tensor, protocol: Protocol) -> Tensor:
-    """How far B0 has moved each voxel of the image, in voxels, shape (batch, 1, readout, phase).
+    """Return by how many voxels B0 has moved each voxel of the image, with shape (batch, 1, readout, phase).
 
     The field's mean cannot be told from the pulses' phases, and is taken as zero: scanners tune to it.
-    Zero where the protocol does not encode B0, or where its trains are distorted differently.
+    The result is zero where the protocol does not encode B0, or where its trains are distorted differently.
     """
     main, paces = main_echoes(protocol), {train.line_time / train.blip for train in protocol.trains if train.blip}
     gaps = torch.tensor([echo.dephasing_time for echo in main], device=echoes.device).diff().view(-1, 1, 1)
@@ -84,14 +84,14 @@ def displacement(echoes: Tensor, level: Tensor, protocol: Protocol) -> Tensor:
 
 
 def _looked_up(values: Tensor, positions: Tensor) -> Tensor:
-    """Linear interpolation along the last axis."""
+    """Interpolate linearly along the last axis."""
     positions = positions.clamp(0, values.shape[-1] - 1.001).expand_as(values)
     lower = positions.long()
     return values.gather(-1, lower).lerp(values.gather(-1, lower + 1), positions - lower)
 
 
 def undistorted(images: Tensor, moved: Tensor) -> Tensor:
-    """`moved` is known where the voxels ended up, so their places are found by iteration."""
+    """Move voxels back along the phase axis. `moved` is known where they ended up, so this needs an iteration."""
     home = torch.arange(images.shape[-1], device=images.device)
     positions = home + moved
     for _ in range(2):

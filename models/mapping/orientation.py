@@ -1,4 +1,4 @@
-"""The echo check: is this a scan of the protocol, and how has it been flipped or conjugated on its way here?"""
+"""The echo check: whether a scan shows a protocol's echoes, and how it was flipped or conjugated on its way here."""
 
 from dataclasses import dataclass, replace
 from itertools import product
@@ -14,9 +14,10 @@ from models.physics.protocol import Protocol
 
 MIN_SHARE_IN_ECHOES = 0.5
 MIN_PEAK = 5
-"""Each echo's peak power over the median power of k-space."""
+"""Each echo's peak power must be this many times the median power of k-space."""
 MIN_DECAY = 1.3
-"""First echo over last. Without any relaxation four 30-degree pulses give 0.8, and their conjugate 1.25."""
+"""The first echo must be this much stronger than the last. Without relaxation, four 30-degree pulses give 0.8, and
+their conjugate gives 1.25."""
 
 
 class EchoCheckError(ValueError):
@@ -25,7 +26,10 @@ class EchoCheckError(ValueError):
 
 @dataclass(frozen=True)
 class Orientation:
-    """A half turn and a conjugation move the echoes alike, and a model trained on both signs of B0 takes either."""
+    """How stored images have to be turned to show a protocol's echoes.
+
+    A half turn and a conjugation move the echoes alike, and a model trained on both signs of B0 takes either.
+    """
 
     transposed: bool
     mirrored: bool
@@ -73,7 +77,7 @@ def oriented_kspace(images: np.ndarray, orientation: Orientation, protocol: Prot
 
 
 def check_echoes(images: np.ndarray, protocol: Protocol) -> tuple[Orientation, np.ndarray]:
-    """For complex images (slices, trains, i, j): the orientation that shows the echoes, and their positions."""
+    """Return the orientation in which complex (slices, trains, i, j) images show the echoes, and their positions."""
     if not images.any():
         raise EchoCheckError("the image is empty")
     images = images[:: len(images) // 8 + 1] / np.abs(images).max()

@@ -10,7 +10,7 @@ MASK_SHARE, MASK_PATCH = 0.5, 4
 
 
 def patch_mask(shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """True on exactly half of each map's 4x4 patches."""
+    """Return a mask that is true on exactly half of each map's 4x4 patches."""
     batch, _, height, width = shape
     rows, columns = -(-height // MASK_PATCH), -(-width // MASK_PATCH)
     ranks = torch.rand(batch, rows * columns, generator=generator).argsort(1)

@@ -12,7 +12,7 @@ from models.physics.echoes import decay_times, main_echoes, varying_decays
 from models.physics.protocol import Protocol
 
 WINDOW = 0.42
-"""Radius of an echo's window, over the distance between the two nearest echoes."""
+"""The radius of an echo's window is this share of the distance between the two nearest echoes."""
 SEARCH = 0.4
 """How far an echo is looked for from its nominal place, in the same unit."""
 
@@ -24,10 +24,11 @@ class Separated:
     rest: Tensor
     """What lies outside all the windows, by train."""
     positions: Tensor
-    """Shape (batch, echoes, 2), in samples from the centre."""
+    """Where each main echo was found, in samples from the centre of k-space, with shape (batch, echoes, 2)."""
 
 
 def echo_distance(protocol: Protocol) -> float:
+    """Return the distance in samples between the two nearest main echoes of one train."""
     pairs = combinations(main_echoes(protocol), 2)
     distances = [dist(a.position, b.position) for a, b in pairs if a.train == b.train]
     return min(distances, default=min(protocol.matrix) / 2)
@@ -43,7 +44,7 @@ def _squared_distance(positions: Tensor, shape: torch.Size) -> Tensor:
 
 
 def locate_echoes(spectrum: Tensor, protocol: Protocol) -> tuple[Tensor, Tensor]:
-    """The peak of k-space power near each main echo's nominal place: positions and heights."""
+    """Return the position and the height of the peak of k-space power near each main echo's nominal place."""
     main = main_echoes(protocol)
     smooth = spectrum
     for _ in range(2):
@@ -61,6 +62,7 @@ def to_image(kspace: Tensor) -> Tensor:
 
 
 def separate(kspace: Tensor, protocol: Protocol) -> Separated:
+    """Cut each main echo out of k-space with a soft round window at its measured place."""
     trains = [echo.train for echo in main_echoes(protocol)]
     positions, _ = locate_echoes(power(kspace), protocol)
     spread = _squared_distance(positions, kspace.shape) / (WINDOW * echo_distance(protocol)) ** 2
@@ -70,7 +72,7 @@ def separate(kspace: Tensor, protocol: Protocol) -> Separated:
 
 
 def carriers(positions: Tensor, shape: torch.Size) -> Tensor:
-    """The waves that echoes at these places of k-space put on an image."""
+    """Return the waves that echoes at these places of k-space put on an image."""
     read, phase = (
         torch.exp(2j * torch.pi / size * positions[..., axis, None] * _offsets(size, positions.device))
         for axis, size in enumerate(shape[-2:])
@@ -79,12 +81,12 @@ def carriers(positions: Tensor, shape: torch.Size) -> Tensor:
 
 
 def power(values: Tensor) -> Tensor:
-    """The squared magnitude, several times faster than through `abs`."""
+    """Return the squared magnitude, several times faster than through `abs`."""
     return (values * values.conj()).real
 
 
 def fit_echoes(kspace: Tensor, protocol: Protocol) -> Tensor:
-    """The baseline: a weighted log-linear fit to the separated echoes, at the nominal flip angles."""
+    """Return the baseline's maps in seconds: a weighted log-linear fit to the separated echoes at nominal flips."""
     main, maps, times = main_echoes(protocol), varying_decays(protocol), decay_times(protocol)
     design = torch.tensor([[1.0] * len(main), *(times[name] for name in maps)], device=kspace.device).T.double()
     magnitudes = separate(kspace, protocol).echoes.abs().movedim(1, -1).double()

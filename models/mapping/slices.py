@@ -1,4 +1,6 @@
-"""Mapping of all the slices of a scan."""
+"""Mapping all the slices of a scan."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,24 +10,32 @@ from models.mapping.features import has_signal
 from models.mapping.network import Mapper
 
 MIN_HEAD_SHARE = 0.05
-"""Of a slice's voxels. With fewer, there is too little of a head to judge the scan by."""
+"""A slice with signal in less than this share of its voxels shows too little of a head to judge the scan by."""
+
+
+class MappedSlices(NamedTuple):
+    """What a model makes of a scan. All values are zero where there is no signal."""
+
+    maps: np.ndarray
+    """The relaxation times in seconds, with shape (slices, maps, readout, phase)."""
+    half_widths: np.ndarray
+    """Half the width of their 90% intervals, in seconds."""
+    distances: np.ndarray
+    """Each slice's distance from the training scans, as `Familiarity` measures it."""
 
 
 @torch.inference_mode()
-def map_slices(model: Mapper, kspace: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Maps and their uncertainty, each (slices, maps, readout, phase), and how unfamiliar each slice is.
-
-    All are zero where there is no signal.
-    """
+def map_slices(model: Mapper, kspace: np.ndarray) -> MappedSlices:
+    """Map complex k-space of shape (slices, trains, readout, phase)."""
     scans, device = torch.from_numpy(kspace), model.backbone.device
     results = torch.empty((2, len(scans), len(model.maps), *scans.shape[-2:]))
-    novelty = torch.empty(len(scans))
+    distances = torch.empty(len(scans))
 
     def work(batch: slice) -> None:
         results[:, batch] = torch.stack(model(part := scans[batch].to(device)))
-        novelty[batch] = model.familiarity(part)
+        distances[batch] = model.familiarity(part)
 
     in_batches(device, len(scans), kspace[0].size, work)
     present = has_signal(scans, model.spec.protocol)
-    maps, uncertainty = (results * present).numpy()
-    return maps, uncertainty, (novelty * (present.float().mean((1, 2, 3)) > MIN_HEAD_SHARE)).numpy()
+    maps, half_widths = (results * present).numpy()
+    return MappedSlices(maps, half_widths, (distances * (present.float().mean((1, 2, 3)) > MIN_HEAD_SHARE)).numpy())

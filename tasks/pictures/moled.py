@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy import ndimage
 
 from models.kspace import to_image
 from models.physics.echoes import MAP_NAMES
-from tasks.cohort.volumes import foreground
 from tasks.pictures.drawing import Panel
-from tasks.pictures.skin import SCALP_AND_SKULL_MM, deeper_than
+from tasks.pictures.skin import SCALP_AND_SKULL_MM, deeper_than, head_outline
 
 MAP_TOPS_MS = {"t2": 200, "t2star": 120}
 
@@ -17,9 +15,12 @@ MAP_TOPS_MS = {"t2": 200, "t2star": 120}
 def moled_row(
     kspace: np.ndarray, maps: Mapping[str, np.ndarray], spacing: Sequence[float], echoes: np.ndarray | None = None
 ) -> list[Panel]:
-    """One slice's first train, and its maps in seconds by '<map>' or '<map> <what it is>'."""
+    """Return the panels of one slice: its first train's k-space and image, and its maps.
+
+    The maps are in seconds, under titles such as `t2` or `t2star error`. `echoes` are places of k-space to circle.
+    """
     image = np.abs(to_image(kspace[0]))
-    shown = deeper_than(SCALP_AND_SKULL_MM, foreground(ndimage.gaussian_filter(image, 2) + 1e-30), spacing)
+    shown = deeper_than(SCALP_AND_SKULL_MM, head_outline(image), spacing)
     power, found = np.log1p(np.abs(kspace[0]) / max(np.median(np.abs(kspace[0])), 1e-30)), None
     if echoes is not None:
         x, y = np.ix_(*(np.arange(size) - size // 2 for size in image.shape))

@@ -2,14 +2,14 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from tasks.protocols.names import ProtocolSource
 from tasks.settings import Place, Settings
-from tasks.synthesis.settings import Nonidealities, Share
+from tasks.synthesis.settings import SampleSettings
 
 
-class SimulateSettings(Settings):
+class _Sources(Settings):
     protocol: ProtocolSource
     """A built-in name, a YAML file or a Pulseq .seq file."""
     samples: Annotated[int, Field(ge=1, le=10_000_000)]
@@ -20,14 +20,8 @@ class SimulateSettings(Settings):
     """Of the PDw and T2w templates, where no sidecar gives them. IXI's file names imply 8 and 100."""
     heads: Annotated[int, Field(ge=1, le=1000)] | None = None
     """How many built-in heads to add. Default: 8 without templates, and none with."""
-    lesion_share: Share = 0.5
-    """Share of the samples that get lesions."""
-    phantom_share: Share = 0.1
-    """Share of the samples that show tubes in place of a head."""
-    vary_contrast: bool = True
-    """Draw a new contrast and texture for each sample. Without it, all keep their templates' anatomy and values."""
-    seed: NonNegativeInt = 0
-    """Sample i depends on this and on i alone."""
-    nonidealities: Nonidealities = Nonidealities.model_construct()
+
+
+class SimulateSettings(SampleSettings, _Sources):
     overwrite: bool = False
     """Replace a set that was made here with other settings or templates, once the new one is complete."""

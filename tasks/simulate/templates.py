@@ -12,7 +12,7 @@ from tasks.cohort.scans import Scan
 from tasks.cohort.sidecars import require_t2_weighting, stated_echo_times
 from tasks.cohort.volumes import Volume, acquisition_order, foreground, read_magnitude, read_map
 from tasks.quality import Figures, Limit
-from tasks.synthesis.heads import make_head
+from tasks.synthesis.heads import head_slices
 from tasks.synthesis.tissue import T2_RANGE, TYPICAL_T2
 
 CHANNELS = ("m0", "t2", "r2_prime", "fat", "brain")
@@ -180,9 +180,7 @@ def _with_scalp(tissue: _TissueMaps) -> TemplateSlices:
 
 
 def _built_in(seed: int) -> TemplateSlices:
-    affine = np.array([[1, 0, 0, -96], [0, 1, 0, -130], [0, 0, SLICE_STEP_MM, -44], [0, 0, 0, 1.0]])
-    head = make_head(seed, (192, 228, 54), affine)
-    maps = np.stack([head.m0, head.t2, 1 / head.t2_prime, head.fat, head.brain]).transpose(3, 0, 1, 2)
+    maps = head_slices(seed, lowest_mm=-44, step_mm=SLICE_STEP_MM, count=54)
     return TemplateSlices(maps, np.ones(2), TemplateFigures())
 
 

@@ -145,3 +145,10 @@ def make_head(seed: int, shape: tuple[int, int, int], affine: np.ndarray) -> Hea
         on_grid(outside < 1),
         on_grid(shares["fat"] > 0.5),
     )
+
+
+def head_slices(seed: int, lowest_mm: float, step_mm: float, count: int) -> np.ndarray:
+    """Return axial slices of a head with voxels of 1 mm. The shape is (slices, 5, x, y), as `pose` takes them."""
+    affine = np.array([[1, 0, 0, -96], [0, 1, 0, -130], [0, 0, step_mm, lowest_mm], [0, 0, 0, 1.0]])
+    head = make_head(seed, (192, 228, count), affine)
+    return np.stack([head.m0, head.t2, 1 / head.t2_prime, head.fat, head.brain]).transpose(3, 0, 1, 2)

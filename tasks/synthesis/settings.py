@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from tasks.settings import Settings
 
@@ -69,3 +69,22 @@ class Nonidealities(Settings):
     """The chemical shift of fat. The default is for 3 T."""
     repetition_s: Annotated[Range, _between(0.05, 1000)] = (2, 10)
     """The time between two shots of one slice."""
+
+
+class SampleSettings(Settings):
+    """What decides a sample, besides its protocol, its template and its index."""
+
+    lesion_share: Share = 0.5
+    """The share of the samples that get lesions."""
+    phantom_share: Share = 0.1
+    """The share of the samples that show tubes in place of a head."""
+    vary_contrast: bool = True
+    """Draw a new contrast and texture for each sample. Without it, all keep their templates' anatomy and values."""
+    seed: NonNegativeInt = 0
+    """Sample i depends on this and on i alone."""
+    nonidealities: Nonidealities = Nonidealities.model_construct()
+
+
+def stored_settings(stored: dict[str, Any]) -> SampleSettings:
+    """Return the settings that a set's manifest or a bundle's card records."""
+    return SampleSettings.model_validate(stored)

@@ -7,6 +7,7 @@ from pydantic import PlainSerializer, PlainValidator
 
 from models.physics.protocol import Protocol
 from tasks.methods.card import Card, TrainingHistory
+from tasks.synthesis.settings import Nonidealities, stored_settings
 
 StoredProtocol = Annotated[
     Protocol,
@@ -21,12 +22,27 @@ class MappingHistory(TrainingHistory):
     data_key: str = ""
     template_keys: list[str] = []
     """The keys of the anatomy templates that the model was trained on."""
+    validation_keys: list[str] | None = None
+    """The keys of the templates that chose its weights and set its interval. A card of format 1 lacks them."""
+
+    @property
+    def scanner(self) -> Nonidealities:
+        """The imperfections of the scans that the model was trained on."""
+        return stored_settings(self.data.get("settings", {})).nonidealities
+
+    @property
+    def seed(self) -> int:
+        """The seed of the simulated set."""
+        return stored_settings(self.data.get("settings", {})).seed
 
 
 class MappingCard(Card):
     features: Literal["echoes", "complex"]
+    """What the network is shown of a scan."""
     maps: list[str]
     geometry: Literal["distorted", "undistorted"]
+    """Whether the maps keep the distortion that B0 causes in the scan."""
     valid_range_s: tuple[float, float] = (0.015, 0.3)
+    """The relaxation times, in seconds, that the protocol's echoes can measure."""
     protocol: StoredProtocol
     training: MappingHistory = MappingHistory()

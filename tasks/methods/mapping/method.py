@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from infra.errors import InputError
 from infra.records import digest
 from models.networks.spec import MAPPING_NETWORKS
-from models.physics.echoes import stays_distorted, varying_decays
+from models.physics.echoes import stays_distorted
 from models.physics.precision import trainable_maps
 from tasks.cohort import pairing
 from tasks.cohort.scans import Exam, Scan, files_of
 from tasks.format_1 import keys
 from tasks.methods.bundle import Bundle
 from tasks.methods.mapping.card import MappingCard, MappingHistory
+from tasks.methods.mapping.compatibility import protocol_difference, way_out
 from tasks.methods.mapping.result import MoledScan, map_endings, map_scan
 from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.mapping.unseen import TestScans, unseen_scans, validation_keys
 from tasks.methods.method import Entries, Fold, Method, Result, ScoreRows, Scores, held_out_groups
 from tasks.protocols.comparison import same_timing, suffix_of
 from tasks.protocols.loading import load_protocol
+from tasks.quality import Judgement
 from tasks.runner.items import Item
 from tasks.runner.listing import item_per_scan
 from tasks.simulated_set import SimulatedSet
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 
     from tasks.trainer.phase import Task
 
-MAX_TEST_SAMPLES = 1000
 SCORES = "scores-mapping.tsv"
+COLUMNS = ("fold", "map", "method", "samples", "voxel_error", "region_error", "bias", "coverage", "anatomy", "model")
 
 
 class Mapping(Method[MappingCard, SimulatedSet]):
@@ -41,7 +42,7 @@ class Mapping(Method[MappingCard, SimulatedSet]):
     def build_model(self, card: MappingCard) -> "nn.Module":
         from models.mapping.network import Mapper, MappingSpec
 
-        return Mapper(MappingSpec(card.network, card.protocol, card.features))
+        return Mapper(MappingSpec(card.network, card.protocol, card.features, tuple(card.maps)))
 
     def describe(self, card: MappingCard) -> str:
         return f"Relaxation maps come from {card.network_in_words}, trained on simulated {card.protocol.name} scans."
@@ -51,9 +52,10 @@ class Mapping(Method[MappingCard, SimulatedSet]):
 
     def find_scans(self, exams: Sequence[Exam], bundle: Bundle[MappingCard], options: Any) -> Entries:
         protocol, suffix = bundle.card.protocol, suffix_of(bundle.card.protocol)
-        if options.protocol and not same_timing(load_protocol(options.protocol), protocol):
+        if options.protocol and (difference := protocol_difference(load_protocol(options.protocol), protocol)):
             raise InputError(
-                f"{bundle.location} is for {protocol.name}, whose echo times are not those of {options.protocol}"
+                f"{bundle.location} is for {protocol.name}, and {options.protocol} has {difference}; "
+                f"{way_out(options.protocol)}"
             )
 
         def find(exam: Exam) -> list[Scan]:
@@ -83,19 +85,21 @@ class Mapping(Method[MappingCard, SimulatedSet]):
     ) -> tuple[MappingCard, "Task"]:
         from tasks.methods.mapping.training import MappingTask
 
-        seen = [each.key for each in data.templates if not each.validation and each.subject not in data.left_out]
+        used = [each for each in data.templates if each.subject not in data.left_out]
+        earlier = start.card.training if start else MappingHistory()
         card = MappingCard(
             task="mapping",
             network=start.card.network if start else MAPPING_NETWORKS[settings.network],
             features=start.card.features if start else settings.features,
-            maps=list(varying_decays(data.protocol)),
+            maps=list(trainable_maps(data.protocol)),
             geometry="distorted" if stays_distorted(data.protocol) else "undistorted",
             normalisation="each slice over its own brightness",
             protocol=data.protocol,
             training=MappingHistory(
                 data=data.description,
                 data_key=data.key,
-                template_keys=seen + (start.card.training.template_keys if start else []),
+                template_keys=[each.key for each in used if not each.validation] + earlier.template_keys,
+                validation_keys=[each.key for each in used if each.validation] + validation_keys(data, earlier),
             ),
         )
         if start and start.card.maps != card.maps:
@@ -114,24 +118,20 @@ class Mapping(Method[MappingCard, SimulatedSet]):
         return folds
 
     def test_cases(self, data: SimulatedSet, bundle: Bundle[MappingCard], options: Any) -> Entries:
-        """Return the samples whose templates the model was not trained on."""
         if not same_timing(data.protocol, bundle.card.protocol):
             raise InputError(f"{data.root} is {data.protocol.name}, and the model is for {bundle.card.protocol.name}")
-        trained = set(bundle.card.training.template_keys)
-        unseen = data.where(lambda each: trained.isdisjoint((each.key, each.format_1_key)) and each.subject not in data.left_out)
-        if not len(unseen):
-            raise InputError(f"the model was trained on every template of {data.root}")
-        return [Item("samples", (data, unseen[:MAX_TEST_SAMPLES]), files=data.manifest_file)]
+        return [Item("samples", unseen_scans(data, bundle.card.training), files=data.manifest_file, state="unseen")]
 
-    def score(self, bundle: Bundle[MappingCard], job: tuple[SimulatedSet, np.ndarray], prepared: Sequence[Any]) -> Scores:
-        from tasks.methods.mapping.scoring import samples_sheet, score_maps
+    def score(self, bundle: Bundle[MappingCard], job: TestScans, prepared: Sequence[Any]) -> Scores:
+        from tasks.methods.mapping.scoring import score_maps
 
+        scans = job.load()
         with bundle.model() as model:
-            return Scores(score_maps(model, *job), samples_sheet(model, *job))
+            rows, picture = score_maps(model, scans)
+        return Scores([row | {"anatomy": job.anatomy} for row in rows], picture, Judgement(doubts=job.doubts))
 
     def tables(self, rows: ScoreRows) -> dict[str, ScoreRows]:
-        columns = ("fold", "map", "method", "samples", "voxel_error", "region_error", "bias", "coverage", "model")
-        used = [name for name in columns if any(name in row for row in rows)]
+        used = [name for name in COLUMNS if any(name in row for row in rows)]
         return {SCORES: [{name: row.get(name, "") for name in used} for row in rows]}
 
 

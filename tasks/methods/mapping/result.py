@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +12,12 @@ from tasks.cohort.scans import Scan
 from tasks.derivatives import ResultImage
 from tasks.methods.bundle import Bundle
 from tasks.methods.mapping.card import MappingCard
-from tasks.methods.mapping.scan import read_moled, require_protocol
+from tasks.methods.mapping.compatibility import require_fit, way_out
+from tasks.methods.mapping.figures import MapFigures, ScanFigures
 from tasks.methods.method import Result
-from tasks.quality import Figures, Limit
+
+if TYPE_CHECKING:
+    from models.mapping.slices import MappedSlices
 
 MAP_SUFFIXES = {"t2": "T2map", "t2star": "T2starmap"}
 
@@ -22,25 +25,17 @@ MAP_SUFFIXES = {"t2": "T2map", "t2star": "T2starmap"}
 @dataclass(frozen=True)
 class MoledScan:
     parts: dict[str, Scan]
-    """Its files by their `part` entity."""
+    """The scan's files by their `part` entity."""
     protocol_is_given: bool
     """Whether the user named the protocol with --protocol."""
 
 
-class MappingFigures(Figures):
-    novelty: Annotated[float, Limit("the scan is unlike the training scans", 0, 1.5)]
-    relative_uncertainty: Annotated[float, Limit("the map is uncertain", 0, 0.4)]
-    novelty_by_slice: list[float]
-    orientation: dict[str, Any]
-    echo_positions: list[list[float]]
-
-
 def map_endings(card: MappingCard) -> list[str]:
-    return [f"desc-{description}_{MAP_SUFFIXES[name]}" for description in ("recon", "uncertainty") for name in card.maps]
+    return [f"desc-{kind}_{MAP_SUFFIXES[name]}" for kind in ("recon", "uncertainty") for name in card.maps]
 
 
 def _on_grid(maps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Interpolate linearly to another matrix over the same field of view."""
+    """Interpolate the last two axes linearly to another matrix over the same field of view."""
     for axis, size in zip((-2, -1), shape, strict=True):
         if (old := maps.shape[axis]) != size:
             positions = ((np.arange(size) - size // 2) * old / size + old // 2).clip(0, old - 1)
@@ -49,38 +44,45 @@ def _on_grid(maps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return maps
 
 
-def _picture(card: MappingCard, kspace: np.ndarray, results: np.ndarray, novelty: np.ndarray, echoes: np.ndarray) -> bytes:
-    """Draw the slice with the most signal, and the least familiar one."""
+def _picture(card: MappingCard, kspace: np.ndarray, mapped: "MappedSlices", echoes: np.ndarray) -> bytes:
+    """Draw the slice with the most signal, and the one that is least like the training scans."""
     from tasks.pictures.drawing import sheet
     from tasks.pictures.moled import moled_row
 
-    rows, (maps, widths) = [], results
-    for level in dict.fromkeys([np.count_nonzero(maps, (1, 2, 3)).argmax(), novelty.argmax()]):
+    rows = []
+    for level in dict.fromkeys([np.count_nonzero(mapped.maps, (1, 2, 3)).argmax(), mapped.distances.argmax()]):
         shown: dict[str, np.ndarray] = {}
-        for number, name in enumerate(card.maps):
-            shown |= {name: maps[level, number], f"{name} uncertainty": widths[level, number]}
+        for name, values, widths in zip(card.maps, mapped.maps[level], mapped.half_widths[level], strict=True):
+            shown |= {name: values, f"{name} uncertainty": widths}
         rows.append(moled_row(kspace[level], shown, card.protocol.spacing_mm, echoes))
     return sheet(rows)
 
 
 def map_scan(bundle: Bundle[MappingCard], job: MoledScan) -> Result:
+    """Read, check and map one scan. Its results lie on the grid of its files."""
+    from models.mapping.filtering import outer_gain
     from models.mapping.orientation import EchoCheckError, check_echoes, oriented_kspace
     from models.mapping.slices import map_slices
+    from tasks.methods.mapping.scan import read_moled
 
-    card, protocol, scan = bundle.card, bundle.card.protocol, next(iter(job.parts.values()))
-    require_protocol(job.parts, protocol, job.protocol_is_given)
-    images, header = read_moled(job.parts, protocol)
+    card, protocol, source = bundle.card, bundle.card.protocol, next(iter(job.parts.values())).location
+    scan = read_moled(job.parts)
+    doubts = require_fit(job.parts, scan.header, card, job.protocol_is_given)
+    judgement = scan.values.judge(source)
+    noise_figures = ScanFigures(outer_gain=outer_gain(scan.images, protocol.matrix), doubts=doubts)
+    judgement += noise_figures.judge(source)
     try:
-        orientation, positions = check_echoes(images, protocol)
+        orientation, positions = check_echoes(scan.images, protocol)
     except EchoCheckError as error:
-        raise InputError(f"{scan.location}: {error}") from None
-    kspace = oriented_kspace(images, orientation, protocol)
+        raise InputError(f"{source}: {error}. If it is a MOLED scan of another sequence, {way_out()}") from None
+    kspace = oriented_kspace(scan.images, orientation, protocol)
     with bundle.model() as model:
-        maps, widths, novelty = map_slices(model, kspace)
-    figures = MappingFigures(
-        novelty=float(novelty.max()),
-        relative_uncertainty=float(np.median(widths[maps > 0] / maps[maps > 0])),
-        novelty_by_slice=novelty.astype(float).round(2).tolist(),
+        mapped = map_slices(model, kspace)
+    has_value = mapped.maps > 0
+    figures = MapFigures(
+        distance_from_training=float(mapped.distances.max()),
+        distance_from_training_by_slice=mapped.distances.astype(float).round(2).tolist(),
+        relative_uncertainty=float(np.median(mapped.half_widths[has_value] / mapped.maps[has_value])),
         orientation=vars(orientation),
         echo_positions=positions.tolist(),
     )
@@ -89,15 +91,16 @@ def map_scan(bundle: Bundle[MappingCard], job: MoledScan) -> Result:
         "SkullStripped": False,
         "MOLEDProtocol": protocol.name,
         "Geometry": card.geometry,
-        "Quality": figures.for_sidecar(),
+        "Corrections": scan.values.corrections("MOLED scan"),
+        "Quality": noise_figures.for_sidecar() | figures.for_sidecar(),
     }
-    results = np.stack([maps, widths])
-    stored = orientation.undo(_on_grid(results, orientation.apply(images[0]).shape[-2:]))
+    results = np.stack([mapped.maps, mapped.half_widths])
+    stored = orientation.undo(_on_grid(results, orientation.apply(scan.images[0]).shape[-2:]))
     volumes = [volume for each in stored for volume in each.transpose(1, 2, 3, 0)]
     made = {}
     for ending, volume in zip(map_endings(card), volumes, strict=True):
         metadata = common | ({"IncludesThroughSliceDephasing": True} if ending.endswith("T2starmap") else {})
         if "uncertainty" in ending:
             metadata["Description"] = "Half the width of the 90% interval, as learnt on simulated scans"
-        made[ending] = ResultImage(make_image(volume, header.geometry), metadata)
-    return Result(made, figures.judge(scan.location), partial(_picture, card, kspace, results, novelty, positions))
+        made[ending] = ResultImage(make_image(volume, scan.header.geometry), metadata)
+    return Result(made, judgement + figures.judge(source), partial(_picture, card, kspace, mapped, positions))

@@ -9,37 +9,33 @@ from models.mapping.network import Mapper
 from models.mapping.separation import fit_echoes
 from models.mapping.slices import map_slices
 from models.metrics import TISSUE_LIMIT, map_errors
+from models.physics.echoes import varying_decays
+from tasks.methods.mapping.unseen import Labelled
 from tasks.pictures.drawing import sheet
 from tasks.pictures.moled import moled_row
-from tasks.simulated_set import SimulatedSet
+
+SHOWN_SAMPLES = 3
 
 
-def score_maps(model: Mapper, data: SimulatedSet, indices: np.ndarray) -> list[dict[str, Any]]:
-    """One row per map for the network, and one for the fit to the separated echoes."""
-    kspace, brain = data.read("kspace", indices), data.read("brain", indices)
-    maps, uncertainty, _ = map_slices(model, kspace)
-    fitted = np.concatenate([fit_echoes(part, data.protocol).numpy() for part in torch.from_numpy(kspace).split(16)])
-    rows = []
+def score_maps(model: Mapper, scans: Labelled) -> tuple[list[dict[str, Any]], bytes]:
+    """Return two rows for each map, one for the model and one for a fit to the separated echoes, and a picture."""
+    protocol, brain = model.spec.protocol, scans.labels["brain"]
+    mapped = map_slices(model, scans.kspace)
+    fitted = torch.cat([fit_echoes(part, protocol) for part in torch.from_numpy(scans.kspace).split(16)]).numpy()
+    rows: list[dict[str, Any]] = []
+    planes: dict[str, np.ndarray] = {}
     for number, name in enumerate(model.maps):
-        truth = data.read(name, indices).astype(np.float32)
-        covered = (np.abs(maps[:, number] - truth) <= uncertainty[:, number])[brain & (truth < TISSUE_LIMIT)]
-        common = {"map": name, "samples": len(indices)}
+        truth, estimate, width = scans.labels[name], mapped.maps[:, number], mapped.half_widths[:, number]
+        error = np.abs(estimate - truth) * (truth > 0)
+        coverage = float((error <= width)[brain & (truth < TISSUE_LIMIT)].mean())
+        common = {"map": name, "samples": len(truth)}
+        rows.append(common | {"method": "network", "coverage": coverage} | map_errors(estimate, truth, brain))
         rows.append(
-            common
-            | {"method": "network", "coverage": float(covered.mean())}
-            | map_errors(maps[:, number], truth, brain)
+            common | {"method": "echo-fit"} | map_errors(fitted[:, varying_decays(protocol).index(name)], truth, brain)
         )
-        rows.append(common | {"method": "echo-fit"} | map_errors(fitted[:, number], truth, brain))
-    return rows
-
-
-def samples_sheet(model: Mapper, data: SimulatedSet, indices: np.ndarray) -> bytes:
-    rows, shown = [], indices[:3]
-    kspace, truths = data.read("kspace", shown), [data.read(name, shown).astype(np.float32) for name in model.maps]
-    for number, (scan, maps, widths, _) in enumerate(zip(kspace, *map_slices(model, kspace), strict=True)):
-        planes: dict[str, np.ndarray] = {}
-        for name, estimate, width, truth in zip(model.maps, maps, widths, truths, strict=True):
-            planes |= {name: estimate, f"{name} truth": truth[number], f"{name} uncertainty": width}
-            planes[f"{name} error"] = np.abs(estimate - truth[number]) * (truth[number] > 0)
-        rows.append(moled_row(scan, planes, data.protocol.spacing_mm))
-    return sheet(rows)
+        planes |= {name: estimate, f"{name} truth": truth, f"{name} uncertainty": width, f"{name} error": error}
+    pictured = [
+        moled_row(kspace, {title: values[number] for title, values in planes.items()}, protocol.spacing_mm)
+        for number, kspace in enumerate(scans.kspace[:SHOWN_SAMPLES])
+    ]
+    return rows, sheet(pictured)

@@ -19,13 +19,13 @@ class MappingSettings(TrainSettings):
     }
 
     network: Literal["compact", "unet", "unet-small"] = "compact"
-    """'unet' has the paper's size."""
+    """The kind of network. 'unet' has the paper's size."""
     features: Literal["echoes", "complex"] = "echoes"
     """The network's input: separated echoes, or the paper's real and imaginary image."""
     pretrain: bool = False
     """Begin with masked pre-training. It is off because it was not better on lesions or on the real scan."""
     pretrain_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The part of the budget that it takes."""
+    """The share of the budget that pre-training takes."""
 
 
 class MappingInference(Settings):

@@ -11,23 +11,25 @@ from models.mapping.network import COVERAGE, Mapper, MappingLoss, cropped, to_lo
 from models.mapping.pretraining import MaskedPretraining, patch_mask
 from models.mapping.slices import map_slices
 from models.metrics import TISSUE_LIMIT
-from tasks.methods.mapping.scoring import samples_sheet, score_maps
+from tasks.methods.mapping.scoring import score_maps
 from tasks.methods.mapping.settings import MappingSettings
+from tasks.methods.mapping.unseen import read_labelled
 from tasks.simulated_set import SHARD, SimulatedSet
 from tasks.trainer.phase import Assessment, Batch, Phase
 from tasks.trainer.stream import Share, Stream
 
 CROP = 80
 FLUID_WEIGHT, SCALP_WEIGHT = 0.4, 0.1
-"""Beside brain tissue."""
+"""Errors in fluid and in the scalp count this much in the loss, where those in brain tissue count one."""
 FRESH_NOISE = 0.04
-"""At most this is added, over the root mean square of the scan, so that no sample is seen twice."""
+"""Noise of up to this share of a scan's root mean square is added at each step, so that no sample is seen twice."""
 CALIBRATION_SAMPLES = 200
 FAMILIAR_SAMPLES = 2000
+"""This many training scans are used to learn what a familiar scan looks like."""
 
 
 def _half_turned(images: Tensor) -> Tensor:
-    """About the centre at N // 2, as conjugating k-space turns them."""
+    """Turn images by 180 degrees about their centre at N // 2, which is what conjugating their k-space does."""
     return images.flip(-2, -1).roll((1, 1), (-2, -1))
 
 
@@ -51,7 +53,7 @@ class MappingBatches:
         self._shards = Stream(partial(_read_shard, data, shards, maps), len(shards), share, 4 * SHARD)
 
     def _draw(self, shard: dict[str, np.ndarray], rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """A scan, and its log times with their weight."""
+        """Return a random scan of a shard, and its log times stacked with their weight in the loss."""
         pick = rng.integers(len(shard["brain"]))
         kspace, brain, *maps = (torch.from_numpy(values[pick]) for values in shard.values())
         times = torch.stack(maps).float()
@@ -60,7 +62,7 @@ class MappingBatches:
         return (kspace.conj().resolve_conj(), _half_turned(labels)) if rng.random() < 0.5 else (kspace, labels)
 
     def scans(self, step: int, rng: np.random.Generator) -> tuple[Tensor, np.ndarray, Tensor, Tensor]:
-        """Whole scans, and their labels around a random voxel of tissue."""
+        """Return whole scans, the corner of a window around a random voxel of tissue, and its labels and weight."""
         kspace, labels = map(
             torch.stack, zip(*(self._draw(shard, rng) for shard in self._shards.parts(step)), strict=True)
         )
@@ -104,13 +106,13 @@ class MappingTask:
         ]
 
     def calibrate(self, model: Mapper) -> None:
-        """What training scans look like, and how wide an interval has to be to hold the truth as often as it says."""
+        """Measure what the training scans look like, and how wide an interval must be to hold 90% of the truth."""
         seen, unseen = (self.data.indices(held_out) for held_out in (False, True))
         parts = np.array_split(seen[:FAMILIAR_SAMPLES], -(-len(seen[:FAMILIAR_SAMPLES]) // SHARD))
         scans = (torch.from_numpy(self.data.read("kspace", part)).to(model.backbone.device) for part in parts)
         model.familiarity.fit(torch.cat([model.familiarity.traits(each) for each in scans]))
         indices = (unseen if len(unseen) else seen)[:CALIBRATION_SAMPLES]
-        maps, widths, _ = map_slices(model, self.data.read("kspace", indices))
+        maps, widths, *_ = map_slices(model, self.data.read("kspace", indices))
         for number, name in enumerate(model.maps):
             truth, estimate = self.data.read(name, indices), maps[:, number]
             tissue = self.data.read("brain", indices) & (truth < TISSUE_LIMIT) & (estimate > 0)
@@ -120,11 +122,10 @@ class MappingTask:
 
     def assess(self, model: Mapper) -> Assessment:
         held_out, seen = (self.data.indices(side)[:CALIBRATION_SAMPLES] for side in (True, False))
-        rows = score_maps(model, self.data, held_out if len(held_out) else seen[:SHARD])
+        rows, picture = score_maps(model, read_labelled(self.data, held_out if len(held_out) else seen[:SHARD]))
         names = ("voxel_error", "region_error", "bias")
         scores = {f"{row['map']}_{row['method']}_{name}": row[name] for row in rows for name in names}
         is_better = all(
             scores[f"{name}_network_region_error"] < scores[f"{name}_echo-fit_region_error"] for name in model.maps
         )
-        picture = samples_sheet(model, self.data, np.concatenate([held_out, seen]))
         return Assessment("a plain fit to the echoes", is_better, scores if len(held_out) else {}, picture)
