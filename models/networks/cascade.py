@@ -6,14 +6,18 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
+LEAK = 0.1
+
 
 class ResidualBlock(nn.Module):
+    """Its activation leaks and has no bias. With SiLU and a bias, whole blocks fell silent early in a training."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.inner, self.outer = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.inner, self.outer = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(2))
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.outer(functional.silu(self.inner(features), inplace=True)).add_(features)
+        return self.outer(functional.leaky_relu(self.inner(features), LEAK, inplace=True)).add_(features)
 
 
 class Stage(nn.Module):
