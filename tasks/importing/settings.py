@@ -11,9 +11,9 @@ _LABEL = Field(pattern=r"^[A-Za-z0-9]+$")
 
 
 class ImportSettings(Settings):
-    protocol: ProtocolSource
-    """A built-in name, a YAML file or a Pulseq .seq file."""
-    subject: Annotated[str, BeforeValidator(lambda label: str(label).removeprefix("sub-")), _LABEL]
+    protocol: ProtocolSource | None = None
+    """Of a MOLED scan: a built-in name, a YAML file or a Pulseq .seq file."""
+    subject: Annotated[str, BeforeValidator(lambda label: str(label).removeprefix("sub-")), _LABEL] | None = None
     """Letters and digits."""
     session: Annotated[str, BeforeValidator(lambda label: str(label).removeprefix("ses-")), _LABEL] | None = None
     """Letters and digits."""
@@ -35,6 +35,8 @@ class ImportSettings(Settings):
     """Of its readout."""
     overwrite: bool = False
     """Replace this scan in the cohort."""
+    dry_run: bool = False
+    """Say what would be imported, and change nothing."""
 
     def train_indices(self, count: int) -> list[int]:
         """From zero, for a protocol of `count` trains."""

@@ -96,4 +96,6 @@ def test_a_scan_is_not_replaced_unasked(image, tmp_path):
     savemat(path := tmp_path / "a.mat", {"ksp": np.dstack([to_kspace(image)] * 2)})
     assert imported(path, axes="rps")[0].shape == (128, 128, 2)
     with pytest.raises(InputError, match="already holds"):
-        import_scan(locate(path), locate(tmp_path / "cohort"), ImportSettings(protocol="se-moled", subject="1"))
+        import_scan(
+            locate(path), locate(tmp_path / "cohort"), ImportSettings(protocol="se-moled", subject="1", axes="rps")
+        )
