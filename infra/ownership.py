@@ -84,7 +84,7 @@ class OwnedFolder:
     def require_free(self, paths: Iterable[str], owners: Iterable[str]) -> None:
         """Refuse if one of `paths` holds a file that none of the records named in `owners` lists."""
         self.look_up(paths := list(paths))
-        listed = {path for name in owners if name in self.records for path in self.records[name].paths}
+        listed = {path for name in owners if name in self.records for path in self._claimed(self.records[name])}
         for path in paths:
             if self._identities[path] is not None and path not in listed:
                 raise self._in_the_way(path)
@@ -137,7 +137,7 @@ class OwnedFolder:
         own = earlier.get(name, Record())
         known: dict[str, set[str]] = {}
         for record in earlier.values():
-            for path in record.paths:
+            for path in self._claimed(record):
                 known.setdefault(path, set()).update(record.fingerprints(path))
         for path in files:
             if path not in known and (self.root / path).exists():
@@ -174,7 +174,7 @@ class OwnedFolder:
 
     def set_aside(self, name: str) -> None:
         """Move a record's files to `stale/`, which quickmri never deletes from."""
-        for path in sorted((self.read(name) or Record()).paths):
+        for path in sorted(self._claimed(self.read(name) or Record())):
             self._rescue(path, ())
             self._delete(path)
         self._forget(name)
@@ -191,6 +191,11 @@ class OwnedFolder:
         """Delete those of `paths` that match a pattern which only quickmri's scratch files have."""
         for path in filter(pattern.fullmatch, paths):
             self._delete(path)
+
+    def _claimed(self, record: Record) -> set[str]:
+        """Return a record's paths, without those that a killed run never came to write."""
+        unfinished = record.pending.keys() - record.outputs.keys()
+        return {*record.outputs, *(path for path in unfinished if self._fingerprint(path) in record.pending[path])}
 
     def _revised(self, name: str) -> Record | None:
         return self.records[name] if name in self._unsaved else self.read(name)

@@ -145,26 +145,11 @@ class _Adoption:
                 parts[f"simulate/shard-{int(match[1]):06}"].append(path)
             elif re.fullmatch(r"samples\.zarr/(\w+/)?zarr\.json", path) and store:
                 parts["manifest/manifest"].append(path)
-        sizes = {f"samples.zarr/{path}": size for path, size in manifest.get("files", {}).items()}
-        templates = {f"templates/{each['name']}": each for each in manifest.get("templates", ())}
+        if manifest:
+            parts["manifest/manifest"] += ["samples.jpg", "simulation.json"]
         for name, paths in parts.items():
-            key, facts = self._key(paths), self._recorded.get(paths[0], ({"figures": {}}, ""))[0]["figures"]
-            if name.startswith("simulate/") and manifest:
-                start = 50 * int(name.rpartition("-")[2])
-                stop, listed = (
-                    min(start + 50, manifest["samples"]),
-                    [path for path in sizes if f"/c/{start // 50}/" in path],
-                )
-                whole = all(sizes[path] == str(size_of(self._files.get(path))) for path in listed)
-                key, facts = digest(store["key"], start, stop) if whole else "", {"samples": stop - start}
-            elif name in templates:
-                key, facts = templates[name]["key"], {"slices": templates[name]["slices"]}
-            elif name == "manifest/manifest":
-                paths, key = [*paths, "simulation.json"], manifest.get("key", "")
-            if name == "simulate/shard-000000" and manifest:
-                paths = [*paths, "samples.jpg"]
             stage = "templates" if name.startswith("templates/") else "simulate"
-            self._add(name, paths, lambda _: True, stage=stage, format_1_key=key, facts=facts, optional=["samples.jpg"])
+            self._add(name, paths, lambda path: path != "samples.jpg", stage=stage, format_1_key="")
 
     def single_files(self) -> None:
         def begins(path: str, pattern: bytes) -> bool:

@@ -36,3 +36,7 @@ def result(scan_key: str, model_key: str) -> str:
 
 def template(route: str, inputs: Mapping[Location, str], echo_times: object) -> str:
     return digest(1, route, list(inputs.values()), echo_times)
+
+
+def built_in_head(seed: int) -> str:
+    return digest(1, seed)

@@ -1,6 +1,6 @@
 """The key that format 1 gave a training. It marks a finished model, and names the folder of an unfinished one."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from infra.records import digest
@@ -8,6 +8,7 @@ from infra.storage import Location, size_of
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
 from models.physics.echoes import stays_distorted, varying_decays
 from tasks.format_1 import keys
+from tasks.simulated_set import MANIFEST
 
 _ANY_TRAINING = {"steps": None, "minutes": None, "epochs": None, "seed": 0, "batch": 8, "network": "compact"} | {
     "optimiser": "muon",
@@ -73,7 +74,7 @@ def _mapping_card(chosen: dict[str, Any], data: Any, _: Any) -> dict[str, Any]:
         "normalisation": "each slice over its own brightness",
         "valid_range_s": [0.015, 0.3],
         "training": {"data": data.description, "data_key": data.key, "template_keys": seen},
-        "protocol": asdict(data.protocol),
+        "protocol": (data.root / MANIFEST).read_json()["protocol"],
     }
 
 

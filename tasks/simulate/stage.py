@@ -18,6 +18,7 @@ from models.physics.protocol import Protocol
 from tasks.cohort.pairing import template_scans
 from tasks.cohort.scans import files_of
 from tasks.format_1 import keys
+from tasks.format_1.sets import was_made_by
 from tasks.protocols.loading import load_protocol
 from tasks.runner.items import Completion, Item, Product, Rejection, Selection, Stage
 from tasks.runner.planning import completions
@@ -26,7 +27,7 @@ from tasks.simulate.samples import Generator
 from tasks.simulate.settings import SimulateSettings
 from tasks.simulate.shards import METADATA, index_files, shard_paths, simulate_shard
 from tasks.simulate.templates import Source, make_template
-from tasks.simulated_set import MANIFEST, SHARD, STORE, Template
+from tasks.simulated_set import MANIFEST, SHARD, STORE, Template, open_simulated_set
 
 VERSION = 1
 """Raise this when the same settings give other samples."""
@@ -41,8 +42,14 @@ def _template_entries(settings: SimulateSettings, selection: Selection | None) -
     entries: list[Item[Source] | Rejection] = []
     for number in range(settings.heads or (0 if selection else DEFAULT_HEADS)):
         seed = settings.seed * 1000 + number
-        key = digest(VERSION, seed)
-        entries.append(Item(f"head-{number:03}", Source("built-in", seed=seed), settings=key, format_1_key=key))
+        entries.append(
+            Item(
+                f"head-{number:03}",
+                Source("built-in", seed=seed),
+                settings=digest(VERSION, seed),
+                format_1_key=keys.built_in_head(seed),
+            )
+        )
     times = settings.echo_times_ms and (settings.echo_times_ms[0] / 1e3, settings.echo_times_ms[1] / 1e3)
     for exam in selection.cohort.exams if selection else ():
         try:
@@ -101,18 +108,7 @@ class _Order:
 
     def is_in(self, folder: OwnedFolder) -> bool:
         """Return whether a folder holds this set, finished, with any number of samples."""
-        details = folder.records[_MANIFEST_RECORD].details
-        if details["format_1_key"] is None:
-            return bool(details["settings"] == self.key)
-        manifest = (folder.root / MANIFEST).read_json()
-        stored = (
-            manifest["protocol"],
-            manifest["settings"],
-            {each["name"]: each["key"] for each in manifest["templates"]},
-        )
-        return digest(*stored) == digest(
-            asdict(self.protocol), self.drawn, {each.name: each.format_1_key for each in self.items}
-        )
+        return bool(folder.records[_MANIFEST_RECORD].details["settings"] == self.key)
 
     def templates(self, made: dict[str, Completion]) -> tuple[Template, ...]:
         """Whole subjects are held out for validation, wherever there are at least two."""
@@ -131,11 +127,8 @@ class _Order:
             for item in items
         )
 
-    def set_key(self, templates: Sequence[Template], of_format_1: bool = False) -> str:
-        listed = [asdict(each) for each in templates]
-        for each in listed:
-            earlier = each.pop("format_1_key")
-            each["key"] = earlier if of_format_1 and earlier else each["key"]
+    def set_key(self, templates: Sequence[Template]) -> str:
+        listed = [asdict(replace(each, format_1_key="")) for each in templates]
         return digest(VERSION, asdict(self.protocol), self.drawn, listed)
 
 
@@ -164,7 +157,7 @@ def _build(run: Run, order: _Order, root: Location, grows: bool) -> bool:
     sizes += [
         int(name[6:]) * SHARD + each.facts["samples"] for name, each in stored.items() if each.settings == order.key
     ]
-    samples, key, earlier_key = max(sizes), order.set_key(templates), order.set_key(templates, of_format_1=True)
+    samples, key = max(sizes), order.set_key(templates)
     generator = Generator(root, order.protocol, settings, templates)
     shards = [
         Item(
@@ -173,7 +166,6 @@ def _build(run: Run, order: _Order, root: Location, grows: bool) -> bool:
             settings=order.key,
             state=digest(key, indices.stop),
             outputs=shard_paths(start),
-            format_1_key=digest(earlier_key, start, indices.stop),
         )
         for start in range(0, samples, SHARD)
     ]
@@ -196,8 +188,6 @@ def _build(run: Run, order: _Order, root: Location, grows: bool) -> bool:
         if path.startswith(STORE)
     }
     item = Item("manifest", None, settings=order.key, state=digest(key, samples, files), outputs=[*METADATA, MANIFEST])
-    if grows and manifest["files"] == files:
-        item = replace(item, format_1_key=digest(earlier_key, samples))
     index = Product(index_files(generator, key, samples, {"settings": order.drawn, "files": files}))
     if not run.complete(stage("simulate", "manifest", lambda _: index, "inline", entries=[item], description=sentence)):
         return False
@@ -224,6 +214,16 @@ def _move(staging: OwnedFolder, folder: OwnedFolder) -> None:
         staging.discard(name)
 
 
+def _serves_as_it_is(order: _Order, root: Location) -> bool:
+    """Return whether a set of format 1 is whole, and is the one that was asked for."""
+    given = order.settings.model_dump(mode="json", exclude_unset=True)
+    try:
+        open_simulated_set(root)
+    except InputError:
+        return False
+    return was_made_by(root, order.protocol, given, {item.name: item.format_1_key for item in order.items})
+
+
 def simulate(run: Run, settings: SimulateSettings, selection: Selection | None, root: Location) -> bool:
     """Bring the set in `root` up to date, and return whether it can be used now."""
     protocol, entries = load_protocol(settings.protocol), _template_entries(settings, selection)
@@ -235,13 +235,20 @@ def simulate(run: Run, settings: SimulateSettings, selection: Selection | None, 
         for item in items
     }
     order, staging = _Order(protocol, settings, entries, template_keys), root / f"{OWN_FOLDER}/replacement"
+    is_of_format_1 = _is_finished(folder) and folder.records[_MANIFEST_RECORD].details["format_1_key"] is not None
+    if is_of_format_1 and _serves_as_it_is(order, root):
+        run.note_stage("simulate", "reused", "")
+        return True
     if _is_finished(folder) and order.is_in(folder):
         return _build(run, order, root, grows=True)
     is_staged = _is_finished(OwnedFolder(staging)) and order.is_in(OwnedFolder(staging))
     if not _is_finished(folder) and not is_staged:
         return _build(run, order, root, grows=False)
     if not settings.overwrite:
-        raise InputError(f"{root} holds {_WHAT} with other settings or templates; give --overwrite, or another OUT")
+        difference = "with other settings or templates"
+        if is_of_format_1:
+            difference = "of an earlier release's simulator, which can be used but not changed, mended or enlarged"
+        raise InputError(f"{root} holds {_WHAT} {difference}; give --overwrite, or another OUT")
     paths = [path for start in range(0, settings.samples, SHARD) for path in shard_paths(start)]
     folder.require_free([*paths, *(path for item in items for path in item.outputs)], _parts(folder))
     if run.rehearsing:
