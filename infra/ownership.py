@@ -7,7 +7,7 @@ so a run that is killed at any moment leaves nothing behind that the next run wo
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -174,23 +174,23 @@ class OwnedFolder:
 
     def set_aside(self, name: str) -> None:
         """Move a record's files to `stale/`, which quickmri never deletes from."""
-        for path in sorted(self._claimed(self.read(name) or Record())):
-            self._rescue(path, ())
-            self._delete(path)
-        self._forget(name)
+        self._remove(name, lambda *_: ())
 
     def discard(self, name: str) -> None:
-        """Delete a record and its files. A file that somebody has changed stays where it is."""
-        record = self.read(name) or Record()
-        for path in record.paths:
-            if self._fingerprint(path) in record.fingerprints(path):
-                self._delete(path)
-        self._forget(name)
+        """Delete a record and its files. A file that somebody has changed moves to `stale/`."""
+        self._remove(name, Record.fingerprints)
 
     def delete_scratch(self, paths: Iterable[str], pattern: re.Pattern[str]) -> None:
         """Delete those of `paths` that match a pattern which only quickmri's scratch files have."""
         for path in filter(pattern.fullmatch, paths):
             self._delete(path)
+
+    def _remove(self, name: str, expendable: Callable[[Record, str], Collection[str]]) -> None:
+        record = self.read(name) or Record()
+        for path in sorted(self._claimed(record)):
+            self._rescue(path, expendable(record, path))
+            self._delete(path)
+        self._forget(name)
 
     def _claimed(self, record: Record) -> set[str]:
         """Return a record's paths, without those that a killed run never came to write."""

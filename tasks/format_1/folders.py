@@ -16,6 +16,8 @@ from infra.fingerprints import content_fingerprint
 from infra.ownership import RECORDS, OwnedFolder, single_file
 from infra.records import UNVOUCHED, Record, Written, digest
 from infra.storage import Location, size_of
+from tasks.anatomy.requests import settings_key
+from tasks.anatomy.settings import PreprocessSettings
 from tasks.runner.items import Completion
 
 RELEASE = "0.1.0"
@@ -92,17 +94,21 @@ class _Adoption:
 
     def results(self) -> None:
         found: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+        sidecars: dict[tuple[str, ...], dict[str, Any]] = defaultdict(dict)
         for path in sorted(self._files):
             if (match := _SIDECAR.fullmatch(path)) and (sidecar := self._json(path)).get("QuickmriVersion") == RELEASE:
                 link = next((each.split(":")[1] for each in sidecar["Sources"] if each.startswith("bids:")), "")
                 model = sidecar.get("Model", {}).get("Key", "")
-                found[match[1], match[2] or "", match[3], model, link][path.removesuffix(".json")] = match[5]
+                result = match[1], match[2] or "", match[3], model, link
+                found[result][path.removesuffix(".json")] = match[5]
+                sidecars[result] |= sidecar
         for (subject, session, name, model, link), stems in found.items():
             paths = [f"{stem}{extension}" for stem in stems for extension in (".nii.gz", ".json")]
             pictures = [f"figures/{stem.rpartition('/')[2]}.jpg" for stem in stems]
             pictures = [
                 each for each in (pictures if model else [f"figures/{name}_desc-preproc.jpg"]) if each in self._files
             ]
+            sidecar = sidecars[subject, session, name, model, link]
             group = "-".join(["infer", *sorted(set(stems.values()))]) if model else "export"
             self._add(
                 f"{group}/{name}",
@@ -113,7 +119,9 @@ class _Adoption:
                 session=session,
                 cohort=link,
                 model=model,
+                settings=settings_key(PreprocessSettings(**sidecar["Settings"])) if "Settings" in sidecar else "",
                 format_1_key=self._key(paths),
+                facts={"sources": list(map(digest, sidecar["Sources"]))},
                 picture="".join(pictures[:1]),
                 optional=pictures,
             )
@@ -146,7 +154,8 @@ class _Adoption:
             elif re.fullmatch(r"samples\.zarr/(\w+/)?zarr\.json", path) and store:
                 parts["manifest/manifest"].append(path)
         if manifest:
-            parts["manifest/manifest"] += ["samples.jpg", "simulation.json"]
+            parts["simulate/shard-000000"].append("samples.jpg")
+            parts["manifest/manifest"].append("simulation.json")
         for name, paths in parts.items():
             stage = "templates" if name.startswith("templates/") else "simulate"
             self._add(name, paths, lambda path: path != "samples.jpg", stage=stage, format_1_key="")

@@ -25,10 +25,12 @@ def _export(link: str, item: Item[Preparation]) -> Product:
         "Settings": item.job.settings.model_dump(mode="json"),
         "Quality": exam.figures.for_sidecar(),
     }
+    sampled = common | exam.description.acquisition.for_sidecar()
     arrays: tuple[ArrayName, ...] = ("t1", "fast" if pair.is_fast else "t2", "mask")
+    sidecars = common, sampled if pair.is_fast else common, {"Type": "Brain"}
     images = {
-        ending: ResultImage(exam.image(exam.read(name)), {"Type": "Brain"} if name == "mask" else common)
-        for ending, name in zip(ENDINGS, arrays, strict=True)
+        ending: ResultImage(exam.image(exam.read(name)), sidecar)
+        for ending, name, sidecar in zip(ENDINGS, arrays, sidecars, strict=True)
     }
     return derivative_product(item, link, images, exam.figures.judge(pair.t2.location), (PICTURE, exam_sheet(exam, {})))
 

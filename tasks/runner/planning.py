@@ -149,7 +149,11 @@ class Planner(Generic[Job]):
     def _take_over_format_1(self) -> None:
         for item in self._stage.items:
             before = self._earlier.get(item.name)
-            if before and before.format_1_key == item.format_1_key != "" and before.cohort in self._same_cohort:
+            if before is None or before.format_1_key is None:
+                continue
+            if any(digest(scan.location.uri) in before.facts.get("sources", ()) for scan in item.scans):
+                before = self._renoted(item.name, cohort=self._cohort)  # A manifest named its scans by their URIs.
+            if before.format_1_key == item.format_1_key != "" and before.cohort in self._same_cohort:
                 known = ("cohort", "settings", "state", "inputs", "scans", "description")
                 now = self._now[item.name]
                 self._renoted(item.name, format_1_key=None, **{name: getattr(now, name) for name in known})

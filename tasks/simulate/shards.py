@@ -45,7 +45,8 @@ def _picture(generator: Generator, samples: list[Sample]) -> bytes:
 def shard_paths(start: int) -> list[str]:
     """Return the files of the shard that starts at a sample."""
     further_axes = {"kspace": 3, "parameters": 1}
-    return [f"{STORE}/{name}/c/{start // SHARD}" + "/0" * further_axes.get(name, 2) for name in ARRAYS]
+    chunks = [f"{STORE}/{name}/c/{start // SHARD}" + "/0" * further_axes.get(name, 2) for name in ARRAYS]
+    return chunks if start else [*chunks, PICTURE]
 
 
 def simulate_shard(generator: Generator, item: Item[range]) -> Product:

@@ -250,7 +250,7 @@ def simulate(run: Run, settings: SimulateSettings, selection: Selection | None, 
             difference = "of an earlier release's simulator, which can be used but not changed, mended or enlarged"
         raise InputError(f"{root} holds {_WHAT} {difference}; give --overwrite, or another OUT")
     paths = [path for start in range(0, settings.samples, SHARD) for path in shard_paths(start)]
-    folder.require_free([*paths, *(path for item in items for path in item.outputs)], _parts(folder))
+    folder.require_free([*paths, *METADATA, *(path for item in items for path in item.outputs)], _parts(folder))
     if run.rehearsing:
         run.note_stage("simulate", "planned", f"the set in {root} is replaced once the new one is complete")
     is_complete = _build(run, order, staging, grows=is_staged)

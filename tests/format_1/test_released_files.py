@@ -16,7 +16,7 @@ from models.training.trainer import Trainer
 from tasks.methods.bundle import open_bundle
 from tasks.runner.status import exit_code
 from tasks.simulated_set import open_simulated_set
-from tests.cohorts import QUICK, anat, call, contents, load, outcomes, remove, run
+from tests.cohorts import QUICK, anat, call, contents, fast_image, load, outcomes, remove, run, save
 from tests.servers import REPOSITORY
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
@@ -87,7 +87,13 @@ def test_its_results_are_known_without_the_work_area(stored):
     assert before in contents(stored / "out").values()
 
 
-def test_its_bundles_give_what_they_gave(stored, monkeypatch):
+def test_a_scan_that_changed_since_replaces_its_own_result(stored):
+    save(anat(stored / "fast", "2", "acq-fast_T2w.nii.gz"), 2 * fast_image(2))
+    rows = run(stored / "out", **nightly(stored))
+    assert outcomes(rows, "infer") == {"sub-2_acq-fast": "done", "sub-2_acq-moled": "reused"}
+
+
+def test_its_bundles_give_what_they_gave(stored):
     models = [(stored / f"out/{method}/model").url for method in ("recon", "mapping")]
     rows = run(stored / "again", cohort=(stored / "fast").url, infer={"model": models, "protocol": "se-moled"})
     assert set(outcomes(rows, "infer").values()) == {"done"}
