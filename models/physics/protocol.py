@@ -37,6 +37,16 @@ class Gradient:
 
 
 @dataclass(frozen=True)
+class Readout:
+    """A run of samples along any path through k-space."""
+
+    times: np.ndarray
+    k: np.ndarray
+    """The gradient moments in cycles per metre that have been played up to each sample, with shape (samples, 3)."""
+    receiver_phase: float
+
+
+@dataclass(frozen=True)
 class Train:
     """An EPI echo train of evenly spaced lines. It includes the gradients from its first sample to its last."""
 

@@ -194,7 +194,7 @@ def _tilt_nodes(tilt: np.ndarray, largest_y: float, exact: bool) -> tuple[np.nda
     return nodes, np.moveaxis(BarycentricInterpolator(nodes, np.eye(count), rng=0)(tilt), -1, 0).astype(np.float32)
 
 
-def _phasors(turns: np.ndarray) -> np.ndarray:
+def phasors(turns: np.ndarray) -> np.ndarray:
     """Return exp(-2 pi i turns) in single precision. Whole turns are taken off first, to keep that accurate."""
     angle = (-2 * np.pi * (turns - np.rint(turns))).astype(np.float32)
     return np.cos(angle) + 1j * np.sin(angle)
@@ -229,12 +229,12 @@ def _read_train(
     )
 
     line = np.concatenate([np.arange(train.lines), sweeps.line])
-    sums *= _phasors(np.outer(spins.x, within[line, :, 0].mean(1)))[:, None, None]
+    sums *= phasors(np.outer(spins.x, within[line, :, 0].mean(1)))[:, None, None]
     along = (np.arange(train.samples) - (train.samples - 1) / 2) * train.read_step
-    rising = sums.reshape(len(spins.x), -1).T @ _phasors(np.outer(spins.x, along))
+    rising = sums.reshape(len(spins.x), -1).T @ phasors(np.outer(spins.x, along))
     rising = rising.reshape(*sums.shape[1:], train.samples)
     acquired = np.where(np.array(train.directions)[line, None] > 0, rising, rising[..., ::-1])
     rows = ((acquired * _series(train.samples, terms)[:, None]).sum(1) * weights[:, line]).sum(0)
     signal += rows[: train.lines]
     np.add.at(signal, sweeps.line, rows[train.lines :] * own_samples)
-    return signal * _phasors(within[..., 3] + np.array(train.receiver_phases)[:, None] / (2 * np.pi))
+    return signal * phasors(within[..., 3] + np.array(train.receiver_phases)[:, None] / (2 * np.pi))

@@ -76,7 +76,8 @@ def _delimiter(text: str) -> str:
 def _table(manifest: Location) -> list[list[str]]:
     """Return the cells of all rows. A quote that is left open would swallow the rows after it, and is refused."""
     text = read_text(manifest)
-    delimiter, rows = _delimiter(text), []
+    delimiter = _delimiter(text)
+    rows: list[list[str]] = []
     with suppress(csv.Error):  # The reader gives up on a cell of more than 128 kB.
         for row in split_rows(f"{text}\n{_END}", delimiter):
             if row == [_END]:

@@ -39,7 +39,7 @@ def stated_sampling(scan: Scan) -> StatedSampling:
 
 def stated_echo_times(scan: Scan) -> list[float]:
     """Return the echo times in seconds that a scan's sidecars state: none, one, or one for each volume of the file."""
-    stated = scan.metadata().get("EchoTime")
+    stated = scan.metadata().get("EchoTime", [])
     try:
         times = [float(time) for time in (stated if isinstance(stated, list) else [stated])]
     except (TypeError, ValueError):

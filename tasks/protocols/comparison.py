@@ -28,6 +28,12 @@ def same_timing(first: Protocol, second: Protocol) -> bool:
     return times_agree(_timing(first), _timing(second))
 
 
+def echo_time_error(first: Protocol, second: Protocol) -> float:
+    """Return the largest difference in seconds between the main echoes of two protocols, which may be infinite."""
+    ours, theirs = ({(e.train, e.pulse): e.echo_time for e in main_echoes(each)} for each in (first, second))
+    return max((abs(ours[key] - theirs[key]) for key in ours), default=0) if ours.keys() == theirs.keys() else np.inf
+
+
 def suffix_of(protocol: Protocol) -> str:
     """Return the BIDS suffix that scans of this protocol take."""
     return "T2w" if "t2" in varying_decays(protocol) else "T2starw"

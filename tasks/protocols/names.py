@@ -11,10 +11,14 @@ BUILT_IN_PROTOCOLS = {path.stem: str(path) for path in sorted(Path(__file__).wit
 """The path of each built-in protocol by its name. Adding a file to `built_in/` adds a protocol."""
 
 
+def is_pulseq(source: str) -> bool:
+    return source.lower().endswith(".seq")
+
+
 def _protocol_source(source: str) -> str:
     if source in BUILT_IN_PROTOCOLS:
         return source
-    if source.lower().endswith((".yaml", ".yml", ".seq")):
+    if is_pulseq(source) or source.lower().endswith((".yaml", ".yml")):
         return absolute(source)
     raise ValueError(f"unknown protocol {source!r}; give {', '.join(BUILT_IN_PROTOCOLS)}, or a .yaml or .seq file")
 
