@@ -11,7 +11,10 @@ from models.networks.unet import Unet
 
 
 class Backbone(nn.Module):
-    """Its output starts at zero, so that training starts from whatever the caller adds it to."""
+    """Maps images (batch, inputs, rows, columns) to (batch, outputs, rows, columns), padding them as the layers need.
+
+    Its output starts at zero, so that training starts from whatever the caller adds it to.
+    """
 
     def __init__(self, spec: NetworkSpec, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -37,10 +40,8 @@ class Backbone(nn.Module):
         return self.layers.last.weight.dtype
 
     def freeze(self) -> None:
-        """For inference: fold the normalisations, and keep the weights in the precision that they are used in."""
-        if isinstance(self.layers, DenseUnet):
-            self.layers.fold(in_integers=self.device.type == "cpu" and has_bfloat16(self.device))
-        elif isinstance(self.layers, Unet):
+        """Prepare for inference: fold the batch norms, and convert the weights to the device's fastest precision."""
+        if isinstance(self.layers, DenseUnet | Unet):
             self.layers.fold()
         self.to(dtype=_fastest_type(self.device), memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -58,7 +59,7 @@ def _fastest_type(device: torch.device) -> torch.dtype:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware; emulating it is slower than single precision."""
+    """Return whether the device computes in bfloat16 natively. Emulating it is slower than single precision."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -6,21 +6,16 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-class _Residual(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.inner, self.outer = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.outer(functional.silu(self.inner(features), inplace=True)).add_(features)
+from models.networks.cascade import ResidualBlock
 
 
 def _blocks(width: int, depth: int) -> nn.Sequential:
-    return nn.Sequential(*(_Residual(width) for _ in range(depth)))
+    return nn.Sequential(*(ResidualBlock(width) for _ in range(depth)))
 
 
 class CompactUnet(nn.Module):
+    """It has `depth` residual blocks at each level. `widths` are the levels' channels, from the finest."""
+
     def __init__(self, inputs: int, outputs: int, widths: Sequence[int], depth: int) -> None:
         super().__init__()
         steps = list(pairwise(widths))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class DenseBlock(nn.Module):
-    """Equation 2: z_l = H_l([z_0, ..., z_(l-1)]), with H as batch norm, ReLU and a 3x3 convolution."""
+    """Computes equation 2, z_l = H_l([z_0, ..., z_(l-1)]), where H is batch norm, ReLU and a 3x3 convolution."""
 
     def __init__(self, channels: int, growth: int, layers: int) -> None:
         super().__init__()
@@ -22,6 +22,8 @@ class DenseBlock(nn.Module):
 
 
 class DenseUnet(nn.Module):
+    """A U-net with a dense block at each level, whose `layers` each add `growth` channels to `width`."""
+
     def __init__(self, inputs: int, outputs: int, width: int, poolings: int, growth: int, layers: int) -> None:
         super().__init__()
         added = growth * layers
@@ -41,13 +43,14 @@ class DenseUnet(nn.Module):
         self.expanding = nn.ModuleList(DenseBlock(2 * width + added, growth, layers) for _ in range(poolings))
         self.last = nn.Conv2d(rising[-1], outputs, 1)
 
-    def fold(self, in_integers: bool) -> None:
+    def fold(self) -> None:
+        """Rearrange the layers for inference, in place. The output stays the same."""
         from models.networks.dense_inference import FoldedBlock  # Loads the compiler, which no other network needs.
 
-        self.bottom = FoldedBlock(self.bottom, in_integers)  # type: ignore[assignment]
+        self.bottom = FoldedBlock(self.bottom)  # type: ignore[assignment]
         for blocks in (self.contracting, self.expanding):
             for number, block in enumerate(blocks):
-                blocks[number] = FoldedBlock(block, in_integers)
+                blocks[number] = FoldedBlock(block)
         for down in self.down:  # Pooling commutes with what is linear, and leaves it a quarter of the work.
             down.insert(0, down.pop(2))  # type: ignore[operator]
 

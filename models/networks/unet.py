@@ -17,6 +17,8 @@ def _double(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class Unet(nn.Module):
+    """A U-net with two convolutions at each level. `widths` are the levels' channels, from the finest."""
+
     def __init__(self, inputs: int, outputs: int, widths: Sequence[int]) -> None:
         super().__init__()
         steps = list(pairwise(widths))

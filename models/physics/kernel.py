@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
+from models.compiled import compiled
 from models.physics.pathways import KEEP, NOT_YET, STORE, SWAP, TIP
 
 TERMS = 3
@@ -23,7 +24,7 @@ Y, M0, R1, R2, R2_PRIME, B0, B1, RECEIVE_TURNS, B0_ACROSS = range(9)
 """These name the rows of a table of spins. Y is in metres, rates are in 1/s, B0 is in Hz, and phases are in turns."""
 
 f32 = np.float32
-_compiled = njit(cache=True, nogil=True, fastmath={"contract", "reassoc", "nsz", "nnan"}, error_model="numpy")
+_compiled = compiled(fastmath={"contract", "reassoc", "nsz", "nnan"}, error_model="numpy")
 _inlined = njit(inline="always", error_model="numpy")
 _SINE = tuple(f32((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1)) for n in range(7))
 _COSINE = tuple(f32((-1) ** n * math.pi ** (2 * n) / math.factorial(2 * n)) for n in range(7))

@@ -15,9 +15,9 @@ from typing import Self
 
 import numpy as np
 from nibabel.affines import apply_affine, from_matvec, voxel_sizes
-from numba import njit
 from scipy.spatial.transform import Rotation
 
+from models.compiled import compiled
 from models.fields import along_axes
 from models.preprocessing.resample import linear_resample
 
@@ -72,7 +72,7 @@ def _band_matrix(size: int, lines: int, new_size: int) -> np.ndarray:
     return ((old.conj() @ new.T).real / size).astype(np.float32)
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _knot_sums(levels: np.ndarray, inside: np.ndarray, across: int, along: int) -> np.ndarray:
     """Return the image of each knot's hat function, summed over blocks. `levels` is in units of knots."""
     depth, height, width = levels.shape
@@ -89,7 +89,7 @@ def _knot_sums(levels: np.ndarray, inside: np.ndarray, across: int, along: int) 
     return sums
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _in_contrast(levels: np.ndarray, inside: np.ndarray, contrast: np.ndarray) -> np.ndarray:
     """Return the sharp image that the values of the contrast function at its knots predict."""
     result = np.empty(levels.shape, np.float32)

@@ -7,13 +7,14 @@ over patches by three running sums, weigh that shift for both voxels of every pa
 from itertools import product
 
 import numpy as np
-from numba import njit
+
+from models.compiled import compiled
 
 SEARCH = 2
 SLAB_VOXELS = 2**20
 _HALO = SEARCH + 2
 f32 = np.float32
-_compiled = njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+_compiled = compiled(fastmath=True, error_model="numpy")
 
 
 def noise_level(voxels: np.ndarray, inside: np.ndarray) -> float:

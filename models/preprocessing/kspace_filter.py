@@ -11,8 +11,9 @@ from itertools import product
 from typing import Literal
 
 import numpy as np
-from numba import njit
 from scipy import fft, ndimage
+
+from models.compiled import compiled
 
 Window = Literal["none", "cosine", "Fermi", "Gaussian"]
 
@@ -41,7 +42,7 @@ class KspaceFilter:
     """The amplitude just beyond the band, as a share of what the readout leads one to expect there."""
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _smoothest_signs(rows: np.ndarray, taps: np.ndarray, result: np.ndarray) -> None:
     """Choose the signs that leave the least energy after a five-tap filter, by Viterbi's algorithm.
 

@@ -1,7 +1,8 @@
 """Interpolation of a volume under an affine map."""
 
 import numpy as np
-from numba import njit
+
+from models.compiled import compiled
 
 RADIUS = 3
 THICKER = 1.5
@@ -17,7 +18,7 @@ def _lanczos() -> np.ndarray:
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _interpolate(padded: np.ndarray, matrix: np.ndarray, weights: np.ndarray, result: np.ndarray) -> None:
     flat, taps = padded.ravel(), 2 * RADIUS
     plane, row = padded.shape[1] * padded.shape[2], padded.shape[2]
@@ -78,7 +79,7 @@ def slice_averaged(voxels: np.ndarray, to_source: np.ndarray, shape: tuple[int, 
     return total / count
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _neighbours(position: float, size: int, stride: int) -> tuple[np.uint64, np.uint64, np.float32]:
     """Return the offsets of the two voxels around a position along one axis, and the weight of the second."""
     position = min(max(position, 0.0), size - 1.0)
@@ -86,7 +87,7 @@ def _neighbours(position: float, size: int, stride: int) -> tuple[np.uint64, np.
     return np.uint64(below * stride), np.uint64(min(below + 1, size - 1) * stride), np.float32(position - below)
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _trilinear(voxels: np.ndarray, matrix: np.ndarray, extend: bool, result: np.ndarray) -> None:
     flat, (depth, height, width) = voxels.ravel(), voxels.shape
     for i, j in np.ndindex(result.shape[:2]):

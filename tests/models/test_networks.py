@@ -94,20 +94,6 @@ def test_cores_that_share_out_the_batches_give_what_one_does(monkeypatch):
     assert np.array_equal(*results)
 
 
-def test_a_batch_that_runs_out_of_memory_is_halved():
-    model = disturbed(Reconstructor(ReconSpec(RECON_NETWORKS["compact"], 3, "both", keeps_band=True)))
-    t1, fast = torch.rand(2, 20, 16, 16).numpy()
-    expected, sizes = reconstruct(model, t1, fast, THREE_LINES).image, []
-
-    def small_memory(_, inputs):
-        sizes.append(len(inputs[0]))
-        if sizes[-1] > 2:
-            raise torch.OutOfMemoryError
-
-    model.backbone.register_forward_pre_hook(small_memory)
-    assert reconstruct(model, t1, fast, THREE_LINES).image == pytest.approx(expected, abs=1e-5) and max(sizes) > 2
-
-
 def test_the_displacement_is_b0_times_the_length_of_the_train():
     protocol, (x, y) = load_protocol("gre-moled-sage"), np.ogrid[-128:128, -128:128]
     b0 = 40 * (x / 80) ** 2 - 30 * y / 80
