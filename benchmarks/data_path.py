@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import main
-from infra.arrays import write_group
+from infra.arrays import group_files
 from infra.environment import keep_freed_memory, limit_threads
 from infra.storage import Location, locate
 from tasks.trainer.crops import ExamCrops
@@ -26,7 +26,9 @@ def _write_exam(location: Location) -> None:
     axes = np.ix_(*(np.linspace(-1, 1, size, dtype=np.float32) for size in SHAPE))
     noise = np.random.default_rng(0).random(SHAPE, np.float32)
     arrays = {"t1": noise, "t2": noise, "mask": sum(axis**2 for axis in axes) < 0.5}
-    write_group(location, arrays, {"affine": np.eye(4).tolist(), "levels": {"t1": 1.0, "fast": 1.0}})
+    attributes = {"affine": np.eye(4).tolist(), "levels": {"t1": 1.0, "fast": 1.0}}
+    for path, content in group_files(location.name, arrays, attributes).items():
+        (location.parent / path).write(content)
 
 
 def _load_batches(exam: Location) -> dict[str, float]:

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from infra.environment import set_defaults
-from tasks.status import exit_code, summary
+from tasks.runner.status import exit_code, summary
 
 PEERS = os.getenv("QUICKMRI_PEERS", ".peers/bin/python")
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"), "1")

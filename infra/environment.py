@@ -31,15 +31,23 @@ THREAD_VARIABLES = (
 )
 """The numerical libraries read their number of threads from these when they are imported."""
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # These name files, and must keep doing so from another folder.
 _AWS_FILES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE", "AWS_WEB_IDENTITY_TOKEN_FILE")
 
 
 def set_defaults() -> None:
-    """Turn telemetry off, unless the user has chosen otherwise. Call this before importing Ray or Prefect."""
+    """Turn telemetry off unless the user has chosen otherwise, and keep loopback traffic away from any proxy.
+
+    Call this before importing Ray or Prefect.
+    """
     for name, value in (_NO_TELEMETRY | _TUNING).items():
         os.environ.setdefault(name, value)
+    exempt = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
+    if any(name.lower() in _PROXIES for name in os.environ):
+        hosts = dict.fromkeys([*filter(None, exempt.split(",")), "localhost", "127.0.0.1"])
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in hosts else ",".join(hosts)))
 
 
 @contextmanager
@@ -57,6 +65,15 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _prefect_home(folder: Path) -> dict[str, str]:
+    """Return the variables that move Prefect's database into a folder, if the user's home cannot be written to."""
+    home = Path.home() / ".prefect"
+    if "PREFECT_HOME" in os.environ or os.access(home if os.path.isdir(home) else home.parent, os.W_OK):
+        return {}
+    profiles = os.getenv("PREFECT_PROFILES_PATH", str(home / "profiles.toml"))
+    return {"PREFECT_HOME": str(folder / ".prefect"), "PREFECT_PROFILES_PATH": profiles}
+
+
 @contextmanager
 def private_folder() -> Iterator[Path]:
     """Work from an empty folder, since Ray and Prefect would import a user's `models.py` from the current one."""
@@ -65,7 +82,8 @@ def private_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="qmri", ignore_cleanup_errors=True) as folder, variables(files):
         os.chdir(folder)
         try:
-            yield Path(folder)
+            with variables(_prefect_home(Path(folder))):
+                yield Path(folder)
         finally:
             with suppress(FileNotFoundError):  # A Ray job's working folder can be removed before the job ends.
                 os.chdir(before)
