@@ -58,12 +58,12 @@ def test_validation_holds_out_whole_subjects(cohort, tmp_path):
 
 
 def test_a_box_model_takes_box_scans_and_refuses_lines(cohort, tmp_path):
-    from models.recon.sampling import under_sampled
+    from models.recon.sampling import Sampling
 
     root, section = locate(tmp_path), {"steps": 1, "batch": 1, "preprocess": QUICK | {"box": True}}
     for label in ("box", "lines"):
         add_subject(root / "in", label, 2, fast=True)
-    save(anat(root / "in", "box", "acq-fast_T2w.nii.gz"), under_sampled(images(2)[1].T, (33, 27)).T)
+    save(anat(root / "in", "box", "acq-fast_T2w.nii.gz"), Sampling.central((96, 80), 27, 33).zero_filled(images(2)[1].T).T)
     rows = run(
         root / "out",
         cohort=cohort.url,

@@ -5,7 +5,7 @@ import pytest
 from scipy import signal
 
 from models.metrics import psnr
-from models.recon.sampling import under_sampled
+from models.recon.sampling import Sampling
 from tasks.clean import clean
 from tasks.runner.status import exit_code
 from tests.cohorts import AFFINE, add_subject, anat, fast_image, head, images, load, reasons, save
@@ -42,9 +42,9 @@ def test_a_scan_on_its_own_coarse_grid_is_zero_filled_in_place(study, root):
 
 def test_scans_that_the_model_is_not_for_are_refused(study, root):
     for label, image in {
-        "quarter": fast_image(2, 4),
+        "few": fast_image(2, 19),
         "full": images(2)[1],
-        "box": under_sampled(images(2)[1].transpose(2, 0, 1), (27, 33)).transpose(1, 2, 0),
+        "box": Sampling.central((80, 96), 33, 27).zero_filled(images(2)[1].transpose(2, 0, 1)).transpose(1, 2, 0),
         "axis": fast_image(2),
         "lone": fast_image(2),
     }.items():
@@ -56,7 +56,7 @@ def test_scans_that_the_model_is_not_for_are_refused(study, root):
     )
     rows = infer(root, study / "out/recon/model")
     causes = {
-        "quarter": "23 of 96 lines",
+        "few": "5 of 96 lines",
         "full": "no single under-sampled axis",
         "box": "as central lines",
         "axis": "spectrum is wider",

@@ -9,6 +9,7 @@ from infra.errors import InputError
 from infra.storage import locate
 from models.metrics import psnr
 from models.networks.spec import RECON_NETWORKS, NetworkSpec
+from models.recon.sampling import Sampling
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import FullExams
 from tasks.anatomy.settings import PreprocessSettings
@@ -21,7 +22,7 @@ from tasks.methods.recon.settings import ReconSettings
 from tasks.methods.recon.training import ReconTask
 from tasks.runner.items import Item, Selection
 from tasks.trainer.checkpoint import to_safetensors
-from tests.cohorts import QUICK, add_subject, head, images, save
+from tests.cohorts import QUICK, add_subject, anat, head, images, save
 from tests.models.test_recon import nested_labels
 
 SETTINGS = PreprocessSettings(**QUICK, registration=False, denoise=False)
@@ -41,6 +42,11 @@ def stored_exam(data, tmp_path_factory):
     for path, content in group_files("exam.zarr", arrays, description.model_dump(mode="json")).items():
         (root / path).write(content)
     return root / "exam.zarr"
+
+
+def zero_filled(image, ratio):
+    planes = image.swapaxes(1, 2)
+    return Sampling.at_ratio(planes.shape, ratio).zero_filled(planes).swapaxes(1, 2)
 
 
 def untrained(folder, kind="cascade"):
@@ -127,8 +133,27 @@ def test_scores_give_the_coverage_and_every_lesion(data, stored_exam, tmp_path):
     assert sum(row["volume_mm3"] for row in tables["lesions-recon.tsv"]) == pytest.approx(marked_mm3)
 
 
+def test_a_real_fast_scan_is_scored_against_the_full_one_in_its_own_units(tmp_path):
+    root, bundle = locate(tmp_path / "in"), untrained(tmp_path)
+    add_subject(root, "1", 1)
+    noisy = images(1)[1] + np.random.default_rng(0).normal(0, 0.6 * images(1)[1].std(), images(1)[1].shape)
+    save(anat(root, "1", "acq-fast_T2w.nii.gz"), 3 * zero_filled(noisy.astype(np.float32), 4))
+    data = FullExams([Selection(discover(root.url), root)], PreprocessSettings())
+
+    def baseline(data):
+        (case,) = METHOD.test_cases(data, bundle, EvaluateSettings())
+        rows = METHOD.score(bundle, case.job, [PreparedExam.in_memory(*case.job.preparation.carry_out())]).rows
+        return next(row for row in rows if (row["region"], row["method"]) == ("brain", "zero-filled"))
+
+    ideal = baseline(FullExams(data.selections, PreprocessSettings(ratio=4)))
+    real = baseline(data)
+    assert (ideal["fast_scan"], real["fast_scan"], real["ratio"]) == ("retrospective", "acquired", 4)
+    assert ideal["psnr_db"] - 2 < real["psnr_db"] < ideal["psnr_db"] - 0.5
+
+
 def test_a_lesion_that_vanishes_shows_in_the_table_of_its_size():
     common = {"model": "m", "ratio": 8, "network": "cascade", "inputs": "both", "region": "one lesion"}
+    common["fast_scan"] = "acquired"
     rows = [
         common
         | {

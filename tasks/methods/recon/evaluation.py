@@ -1,4 +1,4 @@
-"""Scores of a reconstruction bundle on fully sampled exams."""
+"""Scores of a reconstruction bundle against full scans: of the fast scans beside them, or else of their own lines."""
 
 import re
 from collections import defaultdict
@@ -10,12 +10,14 @@ import numpy as np
 from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location, locate
+from models.metrics import image_scores, robust_peak
 from models.networks.spec import RECON_NETWORKS
 from models.recon.lesions import measure_lesions
+from tasks.anatomy.masks import mask_on_exam
 from tasks.anatomy.prepared import PreparedExam
-from tasks.anatomy.requests import FullExams, Preparation, after_preparing, preparations
+from tasks.anatomy.requests import FullExams, Preparation, Wanted, after_preparing, preparations
 from tasks.cohort.scans import Exam
-from tasks.cohort.volumes import read_anatomy, read_map
+from tasks.cohort.volumes import read_anatomy
 from tasks.format_1.trainings import exam_key
 from tasks.methods.bundle import Bundle
 from tasks.methods.method import Entries, ScoreRows, Scores
@@ -63,7 +65,7 @@ def _lesion_masks(root: Location) -> dict[str, dict[Location, str]]:
 
 
 def test_cases(data: FullExams, bundle: Bundle[ReconCard], options: ReconEvaluation) -> Entries:
-    """Return the cohort's full exams with their lesion masks."""
+    """Return the cohort's exams with their lesion masks. With a given ratio, real fast scans are passed over."""
     (selection,) = data.selections
     masks = _lesion_masks(locate(options.lesions) if options.lesions else selection.cohort.root)
     if options.lesions and not masks:
@@ -72,7 +74,8 @@ def test_cases(data: FullExams, bundle: Bundle[ReconCard], options: ReconEvaluat
     require_ratio(bundle, chosen.get("ratio"))
     settings = bundle.card.preprocess.model_copy(update=chosen)
     entries: list[Item[Any] | Rejection] = []
-    for entry in after_preparing(preparations(selection.cohort.exams, settings, "full")):
+    wanted: Wanted = "full" if "ratio" in chosen or settings.recipe == "paper" else "with truth"
+    for entry in after_preparing(preparations(selection.cohort.exams, settings, wanted)):
         if isinstance(entry, Item):
             own = masks.get(Exam(entry.subject, entry.session).name, {})
             case: Any = Case(entry.job, list(own), subject_key(selection, entry.subject))
@@ -84,19 +87,26 @@ def test_cases(data: FullExams, bundle: Bundle[ReconCard], options: ReconEvaluat
 def _lesions(case: Case, exam: PreparedExam) -> np.ndarray:
     if len(case.lesions) > 1:
         raise InputError(f"several lesion masks for one exam: {', '.join(map(str, case.lesions))}; give --lesions")
-    for location in case.lesions:
-        mask = read_map(location)[0].viewed_like(exam.grid.affine)
-        if not mask.shares_grid(exam.grid):
-            raise InputError(f"{location} is not on the grid of {case.preparation.pair.t2.short_name}")
-        return mask.voxels > 0
-    return np.zeros(exam.grid.voxels.shape, bool)
+    return mask_on_exam(case.lesions[0], exam) if case.lesions else np.zeros(exam.description.shape, bool)
+
+
+def _truth(case: Case, exam: PreparedExam) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return the full scan on the exam's grid, in the units of the fast scan, and the regions to score."""
+    preparation = case.preparation
+    if preparation.full or preparation.settings.recipe == "paper":
+        truth = exam.read("t2") * exam.read("gain")
+    else:  # The prepared T2w is denoised, which would flatter the scores.
+        truth = read_anatomy(preparation.pair.t2.location)[0].arranged_like(exam.grid.affine).voxels
+    brain = truth > STRIPPED_FLOOR * robust_peak(truth) if exam.stripped else exam.read("mask")
+    whole = truth > 0 if preparation.full else np.ones_like(brain)
+    return truth, {"brain": brain & whole, "whole": whole, "lesions": _lesions(case, exam) & whole}
 
 
 def _is_trained_on(card: ReconCard, case: Case, exam: PreparedExam) -> bool:
     return (
         not set(card.training.scan_fingerprints).isdisjoint(exam.description.fingerprints)
         or case.subject_key in card.training.subject_keys
-        or exam_key(case.preparation.pair.t2) in card.training.exam_keys
+        or exam_key(case.preparation.full or case.preparation.pair.t2) in card.training.exam_keys
     )
 
 
@@ -114,17 +124,12 @@ def _lesion_rows(
 
 
 def score_exam(bundle: Bundle[ReconCard], case: Case, exam: PreparedExam) -> Scores:
-    from models.metrics import image_scores
     from tasks.pictures.exam import exam_sheet
 
     card, source = bundle.card, case.preparation.pair.t2
     result = reconstructed(bundle, case.preparation, exam)
-    if card.preprocess.recipe == "paper":
-        truth = exam.read("t2") * exam.read("gain")
-    else:
-        truth = read_anatomy(source.location)[0].arranged_like(exam.grid.affine).voxels
-    brain = truth > STRIPPED_FLOOR * truth.max() if exam.stripped else exam.read("mask")
-    regions = {"brain": brain, "whole": np.ones_like(brain), "lesions": _lesions(case, exam)}
+    truth, regions = _truth(case, exam)
+    acquisition = exam.description.acquisition
     images = {"network": result.image, "zero-filled": result.zero_filled}
     scores = {method: image_scores(image, truth, regions) for method, image in images.items()}
     if result.half_width is not None:
@@ -137,7 +142,8 @@ def score_exam(bundle: Bundle[ReconCard], case: Case, exam: PreparedExam) -> Sco
         "trained_on": _is_trained_on(card, case, exam),
         "network": next((name for name, spec in RECON_NETWORKS.items() if spec == card.network), card.network.kind),
         "inputs": card.inputs,
-        "ratio": case.preparation.settings.ratio,
+        "ratio": case.preparation.settings.ratio if acquisition.retrospective else round(acquisition.ratio),
+        "fast_scan": "retrospective" if acquisition.retrospective else "acquired",
     }
     rows = [
         common | {"method": method, "region": region} | scores[method][region]

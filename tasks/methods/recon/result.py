@@ -3,6 +3,7 @@
 from functools import partial
 
 from infra.errors import InputError
+from tasks.anatomy.acquisition import RATIO_TOLERANCE
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import Preparation
 from tasks.derivatives import ResultImage
@@ -11,7 +12,6 @@ from tasks.methods.method import Result
 from tasks.methods.recon.card import ReconCard
 from tasks.methods.recon.inference import Reconstruction, reconstruct_exam
 
-RATIO_TOLERANCE = 1.25
 RESULT = "desc-recon_T2w"
 UNCERTAINTY = "desc-uncertainty_T2w"
 
@@ -24,12 +24,14 @@ def require_ratio(bundle: Bundle[ReconCard], ratio: float | None) -> None:
 
 
 def _require_sampling(card: ReconCard, exam: PreparedExam, job: Preparation) -> None:
-    sampling, (least, greatest) = exam.sampling, card.ratios
-    ratio = sampling.shape[0] * sampling.shape[1] / (sampling.counts[0] * sampling.counts[1])
-    if sampling.is_box != card.preprocess.box or not least / RATIO_TOLERANCE <= ratio <= greatest * 1.4:
+    """Refuse a scan that is unlike the training data. On an interpolated grid, the ratio of its voxels may fit too."""
+    acquisition = exam.description.acquisition
+    on_its_grid = acquisition.model_copy(update={"full_lines": exam.sampling.shape[1]})
+    fits = any(each.ratio_within(*card.ratios) for each in (acquisition, on_its_grid))
+    if not fits or acquisition.is_box != card.preprocess.box:
         raise InputError(
-            f"{job.pair.t2.location} holds {sampling.counts[1]} of {sampling.shape[1]} lines, "
-            f"and the model is for {card.sampling_in_words}"
+            f"{job.pair.t2.location} holds {acquisition.lines} of {acquisition.full_lines} lines"
+            f"{', in a central box' * acquisition.is_box}, and the model is for {card.sampling_in_words}"
         )
 
 
@@ -47,8 +49,7 @@ def reconstruct_scan(bundle: Bundle[ReconCard], job: Preparation, exam: Prepared
     result, source = reconstructed(bundle, job, exam), job.pair.t2.location
     metadata = {
         "SkullStripped": exam.stripped,
-        "Retrospective": not job.pair.is_fast,
-        "AcquisitionMatrixPE": exam.sampling.counts[1],
+        **exam.description.acquisition.for_sidecar(),
         "Settings": job.settings.model_dump(mode="json", exclude={"prefer"}),
         "Quality": exam.figures.for_sidecar() | result.figures.for_sidecar(),
     }

@@ -31,23 +31,33 @@ def _with_seen_subjects(rows: ScoreRows) -> ScoreRows:
     return [row | {"trained_on": (row["model"], row["subject"]) in seen} for row in rows]
 
 
+def _grouped(rows: ScoreRows, *columns: str) -> dict[tuple[Any, ...], ScoreRows]:
+    """Return the rows by their values in some columns, in the order in which those first appear."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[column] for column in columns)].append(row)
+    return groups
+
+
+def _mean_over_subjects(rows: ScoreRows, measure: str) -> float:
+    return fmean(fmean(row[measure] for row in own) for own in _grouped(rows, "subject").values())
+
+
 def _means(rows: ScoreRows) -> ScoreRows:
     """Return the means by subject and then over subjects, for each variant and for zero-filling at each ratio."""
-    groups: dict[tuple[Any, ...], dict[str, ScoreRows]] = defaultdict(lambda: defaultdict(list))
-    for row in sorted(rows, key=lambda row: (row["model"], row["region"], row["ratio"], row["method"] == "network")):
-        variant = (row["network"], row["inputs"]) if row["method"] == "network" else ("zero-filled", "t2")
-        groups[row["model"], row["region"], row["ratio"], *variant][row["subject"]].append(row)
-    table = []
-    for (model, region, ratio, network, inputs), subjects in groups.items():
-        means = {name: {label: fmean(row[name] for row in own) for label, own in subjects.items()} for name in MEASURES}
-        baseline = groups[model, region, ratio, "zero-filled", "t2"]
-        gains = [value - fmean(row["psnr_db"] for row in baseline[label]) for label, value in means["psnr_db"].items()]
-        table.append(
-            {"region": region, "ratio": ratio, "network": network, "inputs": inputs, "subjects": len(subjects)}
-            | {"gain_db": fmean(gains)}
-            | {name: fmean(values.values()) for name, values in means.items()}
-            | {"model": model}
-        )
+    columns, table = ("region", "ratio", "fast_scan", "model"), []
+    for (region, ratio, fast_scan, model), members in sorted(_grouped(rows, *columns).items()):
+        baseline, results = ([row for row in members if row["method"] == each] for each in ("zero-filled", "network"))
+        for (network, inputs), own in (
+            {("zero-filled", "t2"): baseline} | _grouped(results, "network", "inputs")
+        ).items():
+            subjects = {row["subject"] for row in own}
+            means = {measure: _mean_over_subjects(own, measure) for measure in MEASURES}
+            before = _mean_over_subjects([row for row in baseline if row["subject"] in subjects], "psnr_db")
+            table.append(
+                {"region": region, "ratio": ratio, "fast_scan": fast_scan, "network": network, "inputs": inputs}
+                | {"subjects": len(subjects), "gain_db": means["psnr_db"] - before, **means, "model": model}
+            )
     return table
 
 
@@ -59,20 +69,17 @@ def _varying(rows: ScoreRows, fixed: tuple[str, ...]) -> ScoreRows:
 
 def _by_size(lesions: ScoreRows) -> ScoreRows:
     """Summarise, for each variant and range of sizes, the lesions that the full scan shows."""
-    groups: dict[tuple[Any, ...], ScoreRows] = defaultdict(list)
-    for row in lesions:
-        if "kept" in row:
-            size = bisect_left(SIZE_LIMITS_MM3, row["volume_mm3"])
-            groups[row["model"], row["ratio"], row["network"], row["inputs"], size].append(row)
+    shown = [row | {"size": bisect_left(SIZE_LIMITS_MM3, row["volume_mm3"])} for row in lesions if "kept" in row]
+    variant = ("ratio", "fast_scan", "network", "inputs", "model")
     sizes = [*(f"{low} to {high}" for low, high in pairwise((0, *SIZE_LIMITS_MM3))), f"over {SIZE_LIMITS_MM3[-1]}"]
     table = []
-    for (model, ratio, network, inputs, size), members in sorted(groups.items()):
+    for (*values, size), members in sorted(_grouped(shown, *variant, "size").items()):
         row = {"volume_mm3": sizes[size], "lesions": len(members)}
         for ending in ("", "_zero_filled"):
             kept = [each[f"kept{ending}"] for each in members]
             row |= {f"median_kept{ending}": median(kept), f"least_kept{ending}": min(kept)}
             row[f"vanished{ending}"] = sum(each < LEAST_KEPT for each in kept)
-        table.append(row | {"ratio": ratio, "network": network, "inputs": inputs, "model": model})
+        table.append(row | dict(zip(variant, values, strict=True)))
     return table
 
 
