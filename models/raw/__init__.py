@@ -1,0 +1,1 @@
+"""Reconstruction from raw multi-coil k-space."""
