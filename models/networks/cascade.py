@@ -9,8 +9,8 @@ from torch.nn import functional
 LEAK = 0.1
 
 
-class ResidualBlock(nn.Module):
-    """Its activation leaks and has no bias. With SiLU and a bias, whole blocks fell silent early in a training."""
+class LeakyBlock(nn.Module):
+    """A residual block without biases. With SiLU and biases, the coarsest blocks of a cascade fall silent."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -27,13 +27,13 @@ class Stage(nn.Module):
         super().__init__()
         steps = list(pairwise(widths))
         self.first = nn.Conv2d(inputs, widths[0], 4, stride=2, padding=1)
-        self.stem = ResidualBlock(widths[0]) if is_first else nn.Identity()
+        self.stem = LeakyBlock(widths[0]) if is_first else nn.Identity()
         self.down = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(fine, coarse, 2, stride=2), ResidualBlock(coarse)) for fine, coarse in steps
+            nn.Sequential(nn.Conv2d(fine, coarse, 2, stride=2), LeakyBlock(coarse)) for fine, coarse in steps
         )
-        self.bottom = ResidualBlock(widths[-1])
+        self.bottom = LeakyBlock(widths[-1])
         self.up = nn.ModuleList(nn.ConvTranspose2d(coarse, fine, 2, 2) for fine, coarse in reversed(steps))
-        self.expanding = nn.ModuleList(ResidualBlock(fine) for fine, _ in reversed(steps))
+        self.expanding = nn.ModuleList(LeakyBlock(fine) for fine, _ in reversed(steps))
         self.last = nn.Conv2d(widths[0], 4 * outputs, 3, padding=1)
         for parameter in self.last.parameters():
             nn.init.zeros_(parameter)

@@ -6,7 +6,14 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-from models.networks.cascade import ResidualBlock
+
+class ResidualBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.inner, self.outer = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.outer(functional.silu(self.inner(features), inplace=True)).add_(features)
 
 
 def _blocks(width: int, depth: int) -> nn.Sequential:
