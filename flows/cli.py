@@ -211,9 +211,13 @@ def main() -> None:
     try:
         command, arguments, _ = app.parse_args(print_error=False, exit_on_error=False)
         code = command(*arguments.args, **arguments.kwargs)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         print("quickmri: interrupted; the same command continues from here", file=sys.stderr)
         code = 130
+    except BrokenPipeError:  # The reader has seen enough, as `head` has.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
     except Exception as error:
         if os.getenv("QUICKMRI_TRACEBACK"):
             raise

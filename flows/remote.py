@@ -4,7 +4,7 @@ import shlex
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from flows.config import RunConfig
 from infra.environment import private_folder, variables
 from infra.errors import InputError, StorageError
-from infra.storage import DiskLocation, locate
+from infra.storage import DiskLocation, Location, locate
 from tasks.runner.overview import Overview
 from tasks.runner.status import CLOSING, Row
 
@@ -72,8 +72,12 @@ def hand_off(config: RunConfig, log: Callable[[str], None]) -> list[Row]:
         except BaseException:
             client.stop_job(job)
             raise
-    # An older run's table says nothing of this one.
-    if not any(line.startswith(CLOSING) for line in lines):
+    return rows_of_ended_run(out, lines, f"Ray job {job}: ")
+
+
+def rows_of_ended_run(out: Location, lines: Sequence[str], prefix: str = "") -> list[Row]:
+    """Return the rows of a run in another process, given its output, or raise the error that it ended with."""
+    if not any(line.startswith(CLOSING) for line in lines):  # An older run's table says nothing of this one.
         cause = next((line for line in reversed(lines) if line.startswith("quickmri: ")), "it ended early; see its log")
-        raise InputError(f"Ray job {job}: {cause.removeprefix('quickmri: ')}")
+        raise InputError(prefix + cause.removeprefix("quickmri: "))
     return Overview.read(out).latest

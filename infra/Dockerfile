@@ -6,6 +6,7 @@ FROM python:3.11-slim
 RUN apt-get update && apt-get install -y --no-install-recommends wget libgomp1 && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
+COPY quickmri /source/quickmri
 COPY flows /source/flows
 COPY tasks /source/tasks
 COPY models /source/models

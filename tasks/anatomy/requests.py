@@ -9,7 +9,7 @@ from tasks.anatomy.settings import PreprocessSettings
 from tasks.cohort import pairing
 from tasks.cohort.pairing import Pair
 from tasks.cohort.scans import Exam, Scan, files_of
-from tasks.format_1 import keys
+from tasks.runner import format_1_keys
 from tasks.runner.items import Item, Rejection, Selection
 from tasks.runner.listing import item_per_scan
 
@@ -90,7 +90,7 @@ def preparations(
             full = pairing.partner(pair.t2, pairing.anatomy(exam, "T2w"), settings.prefer)
         scans, earlier_key = (
             [*pair.scans, *([full] if full else [])],
-            keys.prepared_exam(files_of(*pair.scans), settings),
+            format_1_keys.prepared_exam(files_of(*pair.scans), settings),
         )
         return Item(name, Preparation(pair, settings, full), scans, settings=chosen, format_1_key=earlier_key)
 

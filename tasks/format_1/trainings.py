@@ -7,7 +7,7 @@ from infra.records import digest
 from infra.storage import Location, size_of
 from models.networks.spec import MAPPING_NETWORKS, RECON_NETWORKS
 from models.physics.echoes import stays_distorted, varying_decays
-from tasks.format_1 import keys
+from tasks.runner import format_1_keys
 from tasks.simulated_set import MANIFEST
 
 _ANY_TRAINING = {"steps": None, "minutes": None, "epochs": None, "seed": 0, "batch": 8, "network": "compact"} | {
@@ -52,7 +52,7 @@ def _recon_card(chosen: dict[str, Any], data: Any, needs: Any) -> dict[str, Any]
         "slices": chosen["slices"],
         "inputs": chosen["inputs"],
         "keeps_band": chosen["keep_band"] and chosen["inputs"] != "t1",
-        "preprocess": keys.preprocess_settings(data.preprocess),
+        "preprocess": format_1_keys.preprocess_settings(data.preprocess),
         "normalisation": "each input over its 99th percentile in the brain",
         "training": {
             "exams": len(parts[0]),

@@ -6,11 +6,11 @@ from typing import Any
 
 from infra.storage import Location
 from tasks.derivatives import derivative_product, expected_files
-from tasks.format_1 import keys
 from tasks.methods.bundle import Bundle
 from tasks.methods.method import opened
 from tasks.methods.options import InferSettings
 from tasks.methods.results import apply_model
+from tasks.runner import format_1_keys
 from tasks.runner.items import Item, Product, Selection, Stage
 
 _MAIN_RESULT = "desc-recon_"
@@ -33,7 +33,7 @@ def infer_stage(selection: Selection, bundle: Bundle[Any], settings: InferSettin
         replace(
             entry,
             outputs=expected_files(entry, endings, endings[0]),
-            format_1_key=keys.result(entry.format_1_key, bundle.key),
+            format_1_key=format_1_keys.result(entry.format_1_key, bundle.key),
         )
         if isinstance(entry, Item)
         else entry

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from infra.errors import InputError
+from tasks.cohort.scans import Exam, Scan
 from tasks.methods.bundle import Bundle
 from tasks.methods.method import Result
 from tasks.quality import Judgement
+from tasks.runner.items import Rejection
 
 if TYPE_CHECKING:
     from tasks.anatomy.prepared import PreparedExam
@@ -25,3 +27,13 @@ def apply_model(bundle: Bundle[Any], job: Any, prepared: Sequence["PreparedExam"
     }
     doubts = [f"its model has a doubt: {doubt}" for doubt in bundle.card.training.doubts]
     return replace(result, images=images, judgement=result.judgement + Judgement(doubts=doubts))
+
+
+def apply_to_scans(bundle: Bundle[Any], scans: Sequence[Scan], settings: Any) -> Result:
+    """Return the result of one exam without storing anything. `settings` are those of `infer`."""
+    from tasks.anatomy.prepared import PreparedExam
+
+    (entry,) = bundle.method.find_scans([Exam(scans[0].entities["sub"], scans=list(scans))], bundle, settings)
+    if isinstance(entry, Rejection):
+        raise InputError(entry.reason)
+    return apply_model(bundle, entry.job, [PreparedExam.in_memory(*need.job.carry_out()) for need in entry.needs])

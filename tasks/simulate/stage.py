@@ -17,9 +17,9 @@ from models.physics.echoes import main_echoes
 from models.physics.protocol import Protocol
 from tasks.cohort.pairing import template_scans
 from tasks.cohort.scans import files_of
-from tasks.format_1 import keys
 from tasks.format_1.sets import was_made_by
 from tasks.protocols.loading import load_protocol
+from tasks.runner import format_1_keys
 from tasks.runner.items import Completion, Item, Product, Rejection, Selection, Stage
 from tasks.runner.planning import completions
 from tasks.runner.run import Run
@@ -47,7 +47,7 @@ def _template_entries(settings: SimulateSettings, selection: Selection | None) -
                 f"head-{number:03}",
                 Source("built-in", seed=seed),
                 settings=digest(VERSION, seed),
-                format_1_key=keys.built_in_head(seed),
+                format_1_key=format_1_keys.built_in_head(seed),
             )
         )
     times = settings.echo_times_ms and (settings.echo_times_ms[0] / 1e3, settings.echo_times_ms[1] / 1e3)
@@ -58,7 +58,7 @@ def _template_entries(settings: SimulateSettings, selection: Selection | None) -
             entries.append(Rejection("templates", exam, exam.name, reason(error)))
             continue
         item = Item(exam.name, Source(route, scans, echo_times=times), [scan for scan in scans if scan])
-        earlier_key = keys.template(route, files_of(*scans), times)
+        earlier_key = format_1_keys.template(route, files_of(*scans), times)
         chosen = digest(VERSION, route, times)
         entries.append(
             replace(item, settings=chosen, subject=exam.subject, session=exam.session, format_1_key=earlier_key)

@@ -11,7 +11,6 @@ from models.physics.echoes import stays_distorted
 from models.physics.precision import trainable_maps
 from tasks.cohort import pairing
 from tasks.cohort.scans import Exam, Scan, files_of
-from tasks.format_1 import keys
 from tasks.methods.bundle import Bundle
 from tasks.methods.mapping.card import MappingCard, MappingHistory
 from tasks.methods.mapping.compatibility import protocol_difference, way_out
@@ -22,6 +21,7 @@ from tasks.methods.method import Entries, Fold, Method, Result, ScoreRows, Score
 from tasks.protocols.comparison import same_timing, suffix_of
 from tasks.protocols.loading import load_protocol
 from tasks.quality import Judgement
+from tasks.runner import format_1_keys
 from tasks.runner.items import Item
 from tasks.runner.listing import item_per_scan
 from tasks.simulated_set import SimulatedSet
@@ -65,7 +65,7 @@ class Mapping(Method[MappingCard, SimulatedSet]):
 
         def make(exam: Exam, name: str, files: list[Scan]) -> Item[MoledScan]:
             job = MoledScan(parts := pairing.moled_parts(files), bool(options.protocol))
-            earlier_key = keys.moled_scan(files_of(*parts.values()), list(parts), job.protocol_is_given)
+            earlier_key = format_1_keys.moled_scan(files_of(*parts.values()), list(parts), job.protocol_is_given)
             return Item(name, job, list(parts.values()), format_1_key=earlier_key)
 
         return item_per_scan("infer", exams, find, make, "it has no acq-moled scan")
