@@ -1,137 +1,118 @@
-"""Locations on S3. boto3 resolves credentials, profile and endpoint; obstore moves the bytes."""
+"""Locations on S3."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import timedelta
-from functools import cache
+from functools import partial
 from typing import Any
 
-import boto3
-from botocore.exceptions import BotoCoreError
-from obstore import exceptions
-from obstore.auth.boto3 import Boto3CredentialProvider
+from botocore.exceptions import BotoCoreError, ClientError
+from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from infra.errors import InputError, StorageError
 from infra.storage.lease import lease
 from infra.storage.location import FolderFilter, Location, LockCheck
+from infra.storage.s3_bucket import FIRST_CONTACT_SECONDS, OUTAGE_SECONDS, Bucket, patiently
+from infra.storage.s3_errors import is_passing, refusal
+from infra.storage.s3_listing import list_objects
 
-OUTAGE_SECONDS = 45
-_REFUSALS = {
-    "NoSuchBucket": "no such bucket",
-    "InvalidAccessKeyId": "the access key is not known to the server",
-    "SignatureDoesNotMatch": "the secret key is wrong",
-    "ExpiredToken": "the credentials have expired",
-    "without LOCATION": "the bucket is in another region; set AWS_DEFAULT_REGION",
-    "403 Forbidden": "access denied; check the AWS keys or profile",
-}
+_BUCKETS: dict[str, Bucket] = {}
+_CONNECTING = threading.Lock()
+_SERVER_IS_RIGHT = threading.Event()
+"""It is set once a server has answered this process, or the process that sent it a location."""
 
 
-@cache
-def _connection() -> tuple[Boto3CredentialProvider, dict[str, str]]:
-    session = boto3.Session()
-    if session.get_credentials() is None:
-        raise InputError("no AWS credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE")
-    client = session.client("s3", region_name=session.region_name or "us-east-1").meta
-    # boto3 renews temporary credentials ten minutes ahead, so asking every five never meets an expired one.
-    provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=5))
-    return provider, {"endpoint": client.endpoint_url, "region": client.region_name}
-
-
-@cache
-def _store(bucket: str, prefix: str | None = None) -> S3Store:
-    provider, config = _connection()
-    return S3Store(
-        bucket,
-        prefix=prefix,
-        config=config,  # type: ignore[arg-type]
-        credential_provider=provider,
-        client_options={"allow_http": True, "timeout": timedelta(minutes=10)},
-        # Waits are drawn at random and can stay short, so only time may end the retries.
-        retry_config={
-            "max_retries": 10_000,
-            "retry_timeout": timedelta(seconds=OUTAGE_SECONDS),
-            "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=3), "base": 3},
-        },
-    )
+def _received(url: str) -> "S3Location":
+    """Rebuild a location in a worker, which must ride out an outage even if it starts during one."""
+    _SERVER_IS_RIGHT.set()
+    return S3Location(url)
 
 
 class S3Location(Location):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received if _SERVER_IS_RIGHT.is_set() else S3Location, (self.url,)
+
     @property
-    def _bucket(self) -> str:
+    def _bucket_name(self) -> str:
         return self.url.split("/")[2]
 
     @property
+    def _bucket(self) -> Bucket:
+        with _CONNECTING:
+            if self._bucket_name not in _BUCKETS:
+                patience = OUTAGE_SECONDS if _SERVER_IS_RIGHT.is_set() else FIRST_CONTACT_SECONDS
+                _BUCKETS[self._bucket_name] = Bucket(self._bucket_name, patience)
+                _SERVER_IS_RIGHT.set()
+        return _BUCKETS[self._bucket_name]
+
+    @property
     def _key(self) -> str:
-        return self.url.removeprefix(f"s3://{self._bucket}").lstrip("/")
+        return self.url.removeprefix(f"s3://{self._bucket_name}").lstrip("/")
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        # A server's own words can quote the access key, so they are matched and never passed on.
         try:
             yield
-        except BotoCoreError as error:
-            raise InputError(f"{self}: {error}") from None
-        except (FileNotFoundError, exceptions.BaseError) as error:
-            for code, cause in _REFUSALS.items():
-                if code in str(error):
-                    raise InputError(f"{self}: {cause}") from None
-            if isinstance(error, FileNotFoundError):
-                raise InputError(f"{self}: no such key") from None
+        except (FileNotFoundError, BaseError, BotoCoreError, ClientError, ValueError) as error:
+            bucket = _BUCKETS.get(self._bucket_name)
+            if cause := refusal(error, not bucket or bucket.has_credentials):
+                raise InputError(f"{self}: {cause}") from None
+            if isinstance(error, ValueError):
+                raise
+            # obstore reports a login that expires during the run as it would an outage.
+            if problem := bucket and bucket.credentials_problem():
+                raise problem from None
+            if isinstance(error, BotoCoreError) and not is_passing(error):
+                raise InputError(f"{self}: {error}") from None
             raise StorageError(f"{self}: the S3 server is unreachable or failing") from None
 
     def read(self, limit: int | None = None) -> bytes:
         with self.explained():
             if limit is None:
-                return bytes(_store(self._bucket).get(self._key).bytes())
-            return bytes(_store(self._bucket).get_range(self._key, start=0, length=limit))
+                return bytes(self._bucket.store().get(self._key).bytes())
+            return bytes(self._bucket.store().get_range(self._key, start=0, length=limit))
 
     def write(self, content: bytes) -> str:
         with self.explained():
-            return _identity(len(content), _store(self._bucket).put(self._key, content)["e_tag"])
+            return _identity(len(content), self._bucket.store(writing=True).put(self._key, content)["e_tag"])
 
     def identity(self) -> str | None:
         with self.explained():
             try:
-                meta = _store(self._bucket).head(self._key) if self._key else None
+                meta = self._bucket.store().head(self._key) if self._key else None
             except FileNotFoundError:
                 return None
         return meta and _identity(meta["size"], meta["e_tag"])
 
-    def _listing(self, enter: FolderFilter) -> Iterator[tuple[str, Any]]:
-        @cache
-        def wanted(folder: str) -> bool:
-            return not folder or (wanted(folder.rpartition("/")[0]) and enter(folder))
-
+    def _listing(self, enter: FolderFilter) -> dict[str, dict[str, Any]]:
         with self.explained():
-            for page in _store(self._bucket).list(self._key or None, chunk_size=1000):
-                for meta in page:
-                    path = meta["path"].removeprefix(self._key).lstrip("/")
-                    if path and wanted(path.rpartition("/")[0]):
-                        yield path, meta
+            return list_objects(self._bucket, self._key, enter)
 
     def files(
         self, enter: FolderFilter = lambda _: True, unreadable: Callable[[str], None] = lambda _: None
     ) -> dict[str, str]:
-        return {path: _identity(meta["size"], meta["e_tag"]) for path, meta in self._listing(enter)}
+        return {path: _identity(each["Size"], each.get("ETag")) for path, each in self._listing(enter).items()}
 
     def modification_times(self, enter: FolderFilter) -> dict[str, float]:
-        return {path: meta["last_modified"].timestamp() for path, meta in self._listing(enter)}
+        return {path: each["LastModified"].timestamp() for path, each in self._listing(enter).items()}
 
     def locked(self, waiting: Callable[[], None]) -> AbstractContextManager[LockCheck]:
-        return lease(self, _store(self._bucket), self._key, waiting)
+        with self.explained():
+            return lease(self, self._bucket, self._key, waiting)
 
     def delete(self) -> None:
         with self.explained(), suppress(FileNotFoundError):
-            _store(self._bucket).delete(self._key)
+            self._bucket.store(writing=True).delete(self._key)
 
     def require_writable(self) -> None:
         with self.explained():
-            next(iter(_store(self._bucket).list(f"{self._key}/.probe".lstrip("/"))), None)
+            query = {"Bucket": self._bucket_name, "Prefix": f"{self._key}/.probe".lstrip("/")}
+            patiently(partial(self._bucket.client(writing=True).list_objects_v2, **query), OUTAGE_SECONDS)
 
     def object_store(self) -> S3Store:
         with self.explained():
-            return _store(self._bucket, self._key)
+            return self._bucket.store(self._key)
 
 
 def _identity(size: int, etag: str | None) -> str:

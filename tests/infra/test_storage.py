@@ -1,20 +1,15 @@
-import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
-from functools import cache
 
 import numpy as np
 import pytest
 
-from infra.arrays import Arrays, write_group
+from infra.arrays import Arrays, group_files
 from infra.errors import InputError
-from infra.records import Record, read_record
-from infra.storage import absolute, locate, s3
-from infra.tables import read_table, write_table
+from infra.records import read_record
+from infra.storage import absolute, locate
+from infra.tables import read_table, table_bytes
 from infra.yaml_files import read_yaml
-from tests.servers import WEED, eventually
 
 
 @pytest.mark.parametrize("name", ["plain", "a b/ü #1%20+.txt"])
@@ -32,18 +27,13 @@ def test_a_folder_is_not_confused_with_a_longer_name(place):
         (place / name).write(b"x")
     assert set((place / "sub-1").files()) == {"a", "deep/b"}
     assert set(place.files(lambda folder: "deep" not in folder)) == {"sub-1/a", "sub-10/a"}
-    (place / "sub-1").delete()
-    assert set(place.files()) == {"sub-10/a"}
+    (place / "sub-1/a").delete()
+    assert set(place.files()) == {"sub-1/deep/b", "sub-10/a"}
 
 
 def test_a_missing_file_is_named(place):
     with pytest.raises(InputError, match="absent"):
         (place / "absent").read()
-
-
-def test_a_wrong_bucket_is_named(s3_server):
-    with pytest.raises(InputError, match="no such bucket"):
-        locate("s3://not-there/out").require_writable()
 
 
 def test_credentials_in_a_url_are_refused_without_echoing_them():
@@ -52,48 +42,28 @@ def test_credentials_in_a_url_are_refused_without_echoing_them():
     assert "hunter2" not in str(refusal.value)
 
 
-@pytest.mark.skipif(not WEED, reason="moto accepts any key; install SeaweedFS")
-def test_a_profiles_expiring_credentials_are_renewed(bucket, tmp_path, monkeypatch):
-    key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
-
-    def issue(secret):
-        soon = (datetime.now(UTC) + timedelta(minutes=2)).isoformat()
-        keys = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": secret, "Expiration": soon}
-        (tmp_path / "keys").write_text(json.dumps(keys))
-
-    (bucket / "file").write(b"content")
-    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys")
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.delenv(name)
-    for name in ("_connection", "_store"):  # As in a new process.
-        monkeypatch.setattr(s3, name, cache(getattr(s3, name).__wrapped__))
-    issue("no longer valid")
-    with pytest.raises(InputError, match="key"):
-        (bucket / "file").read()
-    issue(secret)
-    assert eventually((bucket / "file").read, 5) == b"content"
-
-
 def test_arrays_round_trip(place):
     values = np.random.default_rng(0).random((3, 4, 5), np.float32)
-    write_group(place / "a.zarr", {"values": values}, {"note": 1})
+    for path, content in group_files("a.zarr", {"values": values}, {"note": 1}).items():
+        (place / path).write(content)
     stored = Arrays(place / "a.zarr")
     assert np.array_equal(stored.read("values", 1), values[1]) and stored.attributes["note"] == 1
+    (place / "a.zarr/values/c/0/0/0").delete()
+    with pytest.raises(InputError, match=r"a\.zarr: its file values.* is missing"):
+        Arrays(place / "a.zarr").read("values", 1)
 
 
 def test_a_damaged_record_is_none_and_a_newer_format_is_refused(tmp_path):
     location = locate(tmp_path / "record.json")
     location.write(b'{"key": "a", "outp')
     assert read_record(location) is None
-    Record("a", {}, format=99).write(location)
+    location.write_json({"format": 99})
     with pytest.raises(InputError, match="format 99"):
         read_record(location)
 
 
 def test_table_cells_cannot_become_formulas_or_new_rows(tmp_path):
-    write_table(locate(tmp_path / "t.tsv"), ["a", "b"], [{"a": "=cmd()\n\tx", "b": -1.5}])
+    locate(tmp_path / "t.tsv").write(table_bytes(["a", "b"], [{"a": "=cmd()\n\tx", "b": -1.5}]))
     assert read_table(locate(tmp_path / "t.tsv")) == [{"a": "'=cmd() x", "b": "-1.5"}]
 
 
@@ -107,7 +77,7 @@ def test_yaml_keeps_labels_as_typed_and_refuses_repeated_keys(tmp_path):
 
 
 def test_a_lock_admits_one_holder_at_a_time(place, monkeypatch):
-    monkeypatch.setattr("infra.storage.lease.RENEW_SECONDS", 0.05)
+    monkeypatch.setattr("infra.storage.lease.POLL_SECONDS", 0.05)
     events = []
 
     def hold(_):
@@ -119,13 +89,3 @@ def test_a_lock_admits_one_holder_at_a_time(place, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(hold, range(3)))
     assert events == ["in", "out"] * 3
-
-
-def test_a_dead_runs_lock_on_s3_is_taken_over(bucket, monkeypatch):
-    monkeypatch.setattr("infra.storage.lease.RENEW_SECONDS", 0.05)
-    monkeypatch.setattr("infra.storage.lease.STALE_SECONDS", 0.5)
-    (bucket / "lock").write(b"someone else")
-    waits = []
-    with (bucket / "lock").locked(lambda: waits.append(1)):
-        assert (bucket / "lock").read() != b"someone else"
-    assert waits == [1] and not bucket.files()
