@@ -24,6 +24,10 @@ class EchoCheckError(ValueError):
     """The scan's k-space does not show the protocol's echoes."""
 
 
+class EchoOrderError(EchoCheckError):
+    """The echoes are there, but they do not decay as the protocol's do."""
+
+
 @dataclass(frozen=True)
 class Orientation:
     """How stored images have to be turned to show a protocol's echoes.
@@ -98,5 +102,8 @@ def check_echoes(images: np.ndarray, protocol: Protocol) -> tuple[Orientation, n
         decays = {each: np.sqrt(found[each].energies[0] / found[each].energies[last]) for each in (best, twin)}
         best = max(decays, key=lambda each: decays[each])
         if decays[best] < MIN_DECAY:
-            raise EchoCheckError("its first and last echoes are too alike in energy to tell their order in time")
+            raise EchoOrderError(
+                f"its echoes lie where those of {protocol.name} do, but the first and the last are too alike in "
+                "energy to tell their order in time"
+            )
     return best, found[best].positions

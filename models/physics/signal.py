@@ -1,7 +1,7 @@
 """The MR signal of a phantom: the sum over spins of m exp(-2 pi i (k . r + B0 t))."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -50,6 +50,8 @@ class Conditions:
     """The time-bandwidth product of the sinc pulses. None gives an ideal slice profile."""
     repetition_time: float | None = None
     """The seconds between shots, which set the steady state. With None, the spins start relaxed."""
+    shift_errors: np.ndarray | None = None
+    """A further (k_read, k_phase) after each pulse that only one train sees, with shape (trains, pulses, 2)."""
 
 
 IDEAL = Conditions()
@@ -98,8 +100,11 @@ def simulate(
     )
     encoding = Encoding(protocol, conditions.motion)
     signals = []
-    for train in protocol.trains:
+    for number, train in enumerate(protocol.trains):
         pathways, within = expand(protocol, train, encoding), encoding.within(train)
+        if conditions.shift_errors is not None:
+            errors = conditions.shift_errors[number, : pathways.states.shape[1]]
+            pathways = replace(pathways, k=pathways.k + pathways.states @ errors)
         if not exact:
             pathways = _significant_pathways(pathways, within, spins, layers.flips)
         signals.append(_read_train(train, pathways, within, spins, rf, exact))

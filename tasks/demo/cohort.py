@@ -25,7 +25,13 @@ SHAPE = (160, 192, 56)
 AFFINE = np.array([[1.15, 0, 0, -92], [0, 1.15, 0, -127], [0, 0, 2.5, -56], [0, 0, 0, 1]])
 MOLED_SLICES = 6
 MOLED_SCANNER = Nonidealities(
-    noise=(0.006, 0.006), b0_hz=(-40, 40), ghost_share=0, rotating_share=0, translating_share=0
+    noise=(0.006, 0.006),
+    b0_hz=(-40, 40),
+    ghost_share=0,
+    rotating_share=0,
+    translating_share=0,
+    steep_b0_share=0,
+    short_repetition_share=0,
 )
 
 
@@ -94,7 +100,10 @@ def _scan_subject(protocol: Protocol, item: Item[Subject]) -> Product:
             "truth/moled-brain": (labels["brain"], moled_affine),
         }
         sidecars[f"{stem}_acq-fast_T2w"] = {"PhaseEncodingDirection": "j", "AcquisitionMatrixPE": lines}
-        sidecars[f"{stem}_acq-moled_T2starw"] = {"MOLEDProtocol": protocol.name}
+        sidecars[f"{stem}_acq-moled_T2starw"] = {
+            "MOLEDProtocol": protocol.name,
+            "SliceThickness": 1e3 * protocol.slice_thickness,
+        }
     else:
         images[f"{stem}_T2w"] = t2w, AFFINE
     files = {

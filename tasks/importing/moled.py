@@ -31,7 +31,12 @@ def _affine(protocol: Protocol, settings: ImportSettings) -> np.ndarray:
 
 def protocol_keys(protocol: Protocol) -> dict[str, Any]:
     """Return the keys with which a sidecar states its scan's protocol."""
-    return {"MOLEDProtocol": protocol.name, "MOLEDEchoTimes": echo_times(protocol).round(5).tolist()}
+    return {
+        "MOLEDProtocol": protocol.name,
+        "MOLEDEchoTimes": echo_times(protocol).round(5).tolist(),
+        "SliceThickness": 1e3 * protocol.slice_thickness,
+        "FlipAngle": round(float(np.degrees(protocol.pulses[0].flip)), 2),
+    }
 
 
 def moled_scan(images: np.ndarray, protocol: Protocol, settings: ImportSettings) -> NewScan:

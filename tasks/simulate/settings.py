@@ -16,10 +16,12 @@ class _Sources(Settings):
     """How many slices to simulate. Raising it adds only the new ones."""
     templates: Place | None = None
     """A cohort to take anatomy from."""
+    label_maps: Place | None = None
+    """A folder of whole-head label maps at 1 mm with FreeSurfer's numbers, to paint further anatomy from."""
     echo_times_ms: tuple[PositiveFloat, PositiveFloat] | None = None
     """Of the PDw and T2w templates, where no sidecar gives them. IXI's file names imply 8 and 100."""
     heads: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """How many built-in heads to add. Default: 8 without templates, and none with."""
+    """How many built-in heads to add. Default: 8 without templates or label maps, and none with."""
 
 
 class SimulateSettings(SampleSettings, _Sources):

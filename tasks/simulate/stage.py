@@ -12,9 +12,10 @@ from infra.arrays import group_files
 from infra.errors import InputError, reason
 from infra.ownership import OWN_FOLDER, OwnedFolder
 from infra.records import digest
-from infra.storage import Location, size_of
+from infra.storage import Location, locate, size_of
 from models.physics.echoes import main_echoes
 from models.physics.protocol import Protocol
+from tasks.cohort.label_maps import list_label_maps
 from tasks.cohort.pairing import template_scans
 from tasks.cohort.scans import files_of
 from tasks.format_1.sets import was_made_by
@@ -40,7 +41,7 @@ _WHAT = "a simulated set"
 
 def _template_entries(settings: SimulateSettings, selection: Selection | None) -> list[Item[Source] | Rejection]:
     entries: list[Item[Source] | Rejection] = []
-    for number in range(settings.heads or (0 if selection else DEFAULT_HEADS)):
+    for number in range(settings.heads or (0 if selection or settings.label_maps else DEFAULT_HEADS)):
         seed = settings.seed * 1000 + number
         entries.append(
             Item(
@@ -50,6 +51,10 @@ def _template_entries(settings: SimulateSettings, selection: Selection | None) -
                 format_1_key=format_1_keys.built_in_head(seed),
             )
         )
+    label_maps = list_label_maps(locate(settings.label_maps)) if settings.label_maps else {}
+    for number, (file, identity) in enumerate(label_maps.items()):
+        source, key = Source("labels", label_map=file), digest(VERSION, "labels")
+        entries.append(Item(f"labels-{number:03}", source, files={file: identity}, settings=key))
     times = settings.echo_times_ms and (settings.echo_times_ms[0] / 1e3, settings.echo_times_ms[1] / 1e3)
     for exam in selection.cohort.exams if selection else ():
         try:
@@ -231,7 +236,7 @@ def simulate(run: Run, settings: SimulateSettings, selection: Selection | None, 
     folder, items = run.folder(root), [entry for entry in entries if isinstance(entry, Item)]
     run.contents.learn({file: identity for item in items for file, identity in item.inputs.items()})
     template_keys = {
-        item.name: digest(item.settings, run.contents.fingerprints(item.inputs)) if item.scans else item.settings
+        item.name: digest(item.settings, run.contents.fingerprints(item.inputs)) if item.inputs else item.settings
         for item in items
     }
     order, staging = _Order(protocol, settings, entries, template_keys), root / f"{OWN_FOLDER}/replacement"

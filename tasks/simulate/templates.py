@@ -7,12 +7,15 @@ import numpy as np
 from scipy import ndimage
 
 from infra.errors import InputError
+from infra.storage import Location
+from tasks.cohort.label_maps import read_labels
 from tasks.cohort.pairing import Route
 from tasks.cohort.scans import Scan
 from tasks.cohort.sidecars import require_t2_weighting, stated_echo_times
 from tasks.cohort.volumes import Volume, acquisition_order, foreground, read_magnitude, read_map
 from tasks.quality import Figures, Limit
 from tasks.synthesis.heads import head_slices
+from tasks.synthesis.labelled_heads import paint_slices
 from tasks.synthesis.tissue import T2_RANGE, TYPICAL_T2
 
 CHANNELS = ("m0", "t2", "r2_prime", "fat", "brain")
@@ -32,13 +35,14 @@ _RESCALE = "give both echoes as the scanner made them, before any rescaling, and
 class Source:
     """What one template is made from."""
 
-    route: Route | Literal["built-in"]
+    route: Route | Literal["built-in", "labels"]
     scans: tuple[Scan | None, ...] = ()
     """The scans, as `pairing.template_scans` gives them."""
     seed: int = 0
     """The seed of a built-in head."""
     echo_times: tuple[float, float] | None = None
     """The echo times in seconds of a PDw and a T2w that do not state their own."""
+    label_map: Location | None = None
 
 
 class TemplateFigures(Figures):
@@ -203,7 +207,12 @@ def _brain_voxels(maps: np.ndarray) -> np.ndarray:
 
 def make_template(source: Source) -> TemplateSlices:
     """Make a template: the slices with at least a quarter of the largest area of brain, cropped to the head."""
-    maps, spacing, figures = _built_in(source.seed) if source.route == "built-in" else _from_scans(source)
+    if source.label_map:
+        labels = read_labels(source.label_map)
+        maps = paint_slices(labels, np.count_nonzero(labels), SLICE_STEP_MM)  # The seed follows from the content.
+        spacing, figures = np.ones(2), TemplateFigures()
+    else:
+        maps, spacing, figures = _built_in(source.seed) if source.route == "built-in" else _from_scans(source)
     area = _brain_voxels(maps)
     maps = maps[area > 0.25 * area.max()].astype(np.float32)
     maps[:, 1] = maps[:, 1].clip(*T2_RANGE)

@@ -13,7 +13,7 @@ from models.physics.noise import sample_noise
 from models.physics.protocol import Gradient, Protocol, Train
 from models.physics.signal import Conditions, Phantom, simulate
 from models.physics.slice_profile import slice_layers
-from tasks.synthesis.settings import Nonidealities
+from tasks.synthesis.settings import SHORT_REPETITION_S, Nonidealities
 from tasks.synthesis.tissue import Tissue
 
 LABELS = ("t2", "t2star", "m0", "b0", "b1", "brain")
@@ -35,7 +35,7 @@ class Sample:
 class _Draws:
     """Draws random values from the settings' ranges, and records each under a name.
 
-    A stored set is continued from its seed, so the order of the draws must never change.
+    The names are the columns of a stored set, which can grow, so they must never change.
     """
 
     def __init__(self, rng: np.random.Generator) -> None:
@@ -90,7 +90,21 @@ def _draw_conditions(ranges: Nonidealities, draws: _Draws) -> Conditions:
     rotation = draws.uniform("rotation_deg_s", ranges.rotation_deg_s, ranges.rotating_share)
     profile = draws.uniform("time_bandwidth", (0, 0) if ranges.time_bandwidth == "ideal" else ranges.time_bandwidth)
     motion = Motion((read / 100, phase / 100), np.radians(rotation))
-    return Conditions(motion, profile or None, draws.uniform("repetition_s", ranges.repetition_s))
+    is_short = draws.rng.random() < ranges.short_repetition_share
+    repetition = draws.uniform("repetition_s", SHORT_REPETITION_S if is_short else ranges.repetition_s)
+    return Conditions(motion, profile or None, repetition)
+
+
+def _blobs(
+    rng: np.random.Generator, inside: np.ndarray, heights: np.ndarray, widths: tuple[float, float]
+) -> np.ndarray:
+    """Return a sum of Gaussian blobs at random places of a mask. Their widths are shares of the field of view."""
+    blobs = np.zeros(inside.shape, np.float32)
+    for spot, height in zip(rng.choice(np.flatnonzero(inside), len(heights)), heights, strict=True):
+        places = zip(np.unravel_index(spot, inside.shape), inside.shape, rng.uniform(*widths, 2), strict=True)
+        x, y = (np.exp(-(((np.arange(size) - at) / size / width) ** 2).clip(max=50)) for at, size, width in places)
+        blobs += np.outer(x * height, y)
+    return blobs
 
 
 def _draw_phantom(tissue: Tissue, ranges: Nonidealities, draws: _Draws) -> tuple[Phantom, np.ndarray]:
@@ -101,19 +115,18 @@ def _draw_phantom(tissue: Tissue, ranges: Nonidealities, draws: _Draws) -> tuple
         field = random_field(rng, shape, cells)
         return field / np.abs(field[inside]).max()
 
-    # Air in the sinuses and ear canals leaves blobs, and B0 changes b0_across the slice most where they are.
-    blobs = np.zeros(shape, np.float32)
-    for spot in rng.choice(np.flatnonzero(inside), rng.integers(0, 4)):
-        offsets = zip(np.unravel_index(spot, shape), shape, rng.uniform(0.04, 0.14, 2), strict=True)
-        x, y = (np.exp(-(((np.arange(size) - at) / size / width) ** 2)) for at, size, width in offsets)
-        blobs += np.outer(x, y) * rng.uniform(-1, 1)
+    # Air in the sinuses and ear canals leaves blobs, and B0 changes across the slice most where they are.
+    blobs = _blobs(rng, inside, rng.uniform(-1, 1, rng.integers(0, 4)), (0.04, 0.14))
     unshimmed = rng.uniform(0.1, 0.7) * smooth(rng.uniform(1, 3))
     # The scanner tunes to the head's water line, which leaves little of a uniform offset.
     b0 = draws.field_within("b0_hz", ranges.b0_hz, unshimmed - unshimmed[inside].mean() + blobs, inside, drift=0.25)
     b0 += draws.uniform("b0_texture_hz", ranges.b0_texture_hz) * random_field(rng, shape, rng.uniform(8, 30))
+    if rng.random() < ranges.steep_b0_share:
+        b0 += _blobs(rng, inside, rng.uniform(*ranges.steep_b0_hz, rng.integers(1, 5)), (0.04, 0.1))
     b0_across = draws.field_within("through_slice_hz", ranges.through_slice_hz, 0.2 * smooth(2) + blobs, inside)
     shading = np.exp(draws.uniform("shading", ranges.shading) * smooth(2))
     phase = draws.uniform("receive_phase_rad", ranges.receive_phase_rad) * smooth(2)
+    shading *= np.where(tissue.brain, 1, np.float32(rng.uniform(*ranges.scalp)))
     phantom = Phantom(
         m0=tissue.m0 * shading * np.where(tissue.fat, np.float32(draws.uniform("fat", ranges.fat)), 1),
         t1=tissue.t1 * draws.uniform("t1_factor", (0.7, 1.4)),
@@ -125,6 +138,42 @@ def _draw_phantom(tissue: Tissue, ranges: Nonidealities, draws: _Draws) -> tuple
         b0_across=b0_across,
     )
     return phantom, b0
+
+
+def _with_train_errors(protocol: Protocol, ranges: Nonidealities, rng: np.random.Generator) -> Protocol:
+    """Return the protocol with each later train offset in k-space by gradients just before and after it."""
+    gradients = list(protocol.gradients)
+    for train in protocol.trains[1:]:
+        offset = rng.uniform(*ranges.train_offset, 2) / protocol.field_of_view
+        gradients += [Gradient(train.start - 1e-9, *-offset), Gradient(train.end + 1e-9, *offset)]
+    return replace(protocol, gradients=tuple(gradients))
+
+
+def _draw_shift_errors(protocol: Protocol, ranges: Nonidealities, rng: np.random.Generator) -> np.ndarray:
+    """Draw `Conditions.shift_errors`. The first train has none, and neither has the time after a refocusing pulse."""
+    errors = rng.uniform(*ranges.train_shift_error, (len(protocol.trains), len(protocol.pulses), 2))
+    errors[0] = errors[:, [pulse.refocusing for pulse in protocol.pulses]] = 0
+    return errors / protocol.field_of_view
+
+
+def _with_train_fields(
+    kspace: np.ndarray, protocol: Protocol, ranges: Nonidealities, rng: np.random.Generator
+) -> np.ndarray:
+    """Give each later train a smooth phase of its own, and a smooth loss if it follows a further refocusing pulse."""
+
+    def smooth() -> np.ndarray:
+        field = random_field(rng, protocol.matrix, 2)
+        return field / np.abs(field).max()
+
+    low, high = ranges.refocusing
+    efficiency = (rng.uniform(low, high) + 0.15 * (high - low) * smooth()).clip(low, high)
+    first, trains = protocol.trains[0], [kspace[0]]
+    for train, values in zip(protocol.trains[1:], kspace[1:], strict=True):
+        peak = rng.uniform(*ranges.train_phase_rad)
+        phase = peak * smooth() + rng.uniform(-np.pi, np.pi) * (peak > 0)
+        refocusings = sum(pulse.refocusing and first.start < pulse.time < train.start for pulse in protocol.pulses)
+        trains.append(to_kspace(to_image(values) * efficiency**refocusings * np.exp(1j * phase)))
+    return np.stack(trains)
 
 
 def add_ghost(kspace: np.ndarray, train: Train, shift: float, acceleration: int) -> np.ndarray:
@@ -191,7 +240,8 @@ def scan(rng: np.random.Generator, protocol: Protocol, tissue: Tissue, ranges: N
     draws = _Draws(rng)
     conditions = _draw_conditions(ranges, draws)
     phantom, b0 = _draw_phantom(tissue, ranges, draws)
-    signals = simulate(_with_gradient_and_phase_errors(protocol, ranges, draws), phantom, conditions)
+    played = _with_train_errors(_with_gradient_and_phase_errors(protocol, ranges, draws), ranges, rng)
+    signals = simulate(played, phantom, replace(conditions, shift_errors=_draw_shift_errors(protocol, ranges, rng)))
 
     ghost = draws.uniform("ghost_samples", ranges.ghost_samples, ranges.ghost_share)
     acceleration = int(draws.record("ghost_acceleration", int(rng.integers(1, 3))))
@@ -199,7 +249,7 @@ def scan(rng: np.random.Generator, protocol: Protocol, tissue: Tissue, ranges: N
     for train, signal in zip(protocol.trains, signals, strict=True):
         kspace = train.in_k_order(signal)
         trains.append(fit_matrix(add_ghost(kspace, train, ghost, acceleration) if ghost else kspace, protocol.matrix))
-    kspace = np.stack(trains) * (np.prod(protocol.matrix) / tissue.m0.size)
+    kspace = _with_train_fields(np.stack(trains), protocol, ranges, rng) * (np.prod(protocol.matrix) / tissue.m0.size)
 
     low, high = ranges.noise  # It is drawn log-uniformly, over at most two decades.
     noise = draws.record("noise", high * (max(low, high / 100) / high) ** rng.random() if high else 0)

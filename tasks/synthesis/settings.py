@@ -24,6 +24,7 @@ def _between(low: float, high: float) -> AfterValidator:
 
 Range = Annotated[tuple[float, float], BeforeValidator(_as_range)]
 Share = Annotated[float, Field(ge=0, le=1)]
+SHORT_REPETITION_S = (0.5, 2.0)
 
 
 class Nonidealities(Settings):
@@ -69,6 +70,33 @@ class Nonidealities(Settings):
     """The chemical shift of fat. The default is for 3 T."""
     repetition_s: Annotated[Range, _between(0.05, 1000)] = (2, 10)
     """The time between two shots of one slice."""
+    short_repetition_share: Share = 0.15
+    """The share of the samples that are repeated after only 0.5 to 2 s instead, which saturates fluid."""
+    steep_b0_hz: Annotated[Range, _between(-200, 200)] = (-90, 90)
+    """The height of up to four narrow blobs of off-resonance, as metal, bone and air cause them."""
+    steep_b0_share: Share = 0.35
+    """The share of the samples that have such blobs."""
+    scalp: Annotated[Range, _between(0, 2)] = (0, 1.2)
+    """The factor on the signal of everything outside the brain."""
+    train_offset: Annotated[Range, _between(-16, 16)] = (-2.5, 2.5)
+    """The further offset in k-space of each train after the first, in samples along each axis."""
+    train_shift_error: Annotated[Range, _between(-4, 4)] = (-0.5, 0.5)
+    """The samples by which each echo-shifting gradient seems to differ in a later train, as eddy currents cause it."""
+    train_phase_rad: Annotated[Range, _between(0, 20)] = (0, 0.8)
+    """The peak of the smooth phase that each later train has of its own, besides a constant one."""
+    refocusing: Annotated[Range, _between(0.1, 2)] = (0.7, 1.3)
+    """The bounds of a smooth factor on the signal after a refocusing pulse, beyond what B1 and its profile give."""
+
+
+_ABSENT_IN_FORMAT_1 = {
+    "short_repetition_share": 0,
+    "steep_b0_share": 0,
+    "scalp": 1,
+    "train_offset": 0,
+    "train_shift_error": 0,
+    "train_phase_rad": 0,
+    "refocusing": 1,
+}
 
 
 class SampleSettings(Settings):
@@ -86,5 +114,7 @@ class SampleSettings(Settings):
 
 
 def stored_settings(stored: dict[str, Any]) -> SampleSettings:
-    """Return the settings that a set's manifest or a bundle's card records."""
-    return SampleSettings.model_validate(stored)
+    """Return the settings that a set's manifest or a bundle's card records. What they do not name was absent."""
+    return SampleSettings.model_validate(
+        stored | {"nonidealities": _ABSENT_IN_FORMAT_1 | stored.get("nonidealities", {})}
+    )

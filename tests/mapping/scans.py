@@ -21,6 +21,7 @@ from tasks.synthesis.tissue import pose
 
 SAGE = "gre-moled-sage"
 CALM = {"noise": 0.006, "b0_hz": (-40, 40), "ghost_share": 0, "rotating_share": 0, "translating_share": 0}
+CALM |= {"steep_b0_share": 0, "short_repetition_share": 0}
 bundle_named = cache(open_bundle)
 
 

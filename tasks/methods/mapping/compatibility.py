@@ -15,6 +15,7 @@ from tasks.protocols.comparison import echo_times, same_timing, suffix_of, times
 from tasks.protocols.loading import load_protocol
 from tasks.protocols.names import BUILT_IN_PROTOCOLS
 from tasks.settings import SHIPPED_BUNDLES
+from tasks.synthesis.settings import SHORT_REPETITION_S
 
 FIELD_OF_VIEW_TOLERANCE = 0.1
 FLIP_ANGLE_TOLERANCE = 0.1
@@ -117,7 +118,7 @@ def _check_scanner(scan: Scan, metadata: dict[str, Any], card: MappingCard) -> l
         if not _is_near([tesla], trained_tesla, FIELD_STRENGTH_TOLERANCE):
             advice = way_out(card.protocol.name, f" --nonidealities.fat-hz={-tesla * FAT_HZ_PER_TESLA:.0f}")
             _refuse(scan, f"its MagneticFieldStrength is {tesla:g} T", f"{trained_tesla:.2g} T", advice)
-    shortest = simulated.repetition_s[0]
+    shortest = SHORT_REPETITION_S[0] if simulated.short_repetition_share else simulated.repetition_s[0]
     return [
         f"its RepetitionTime is {seconds:g} s, and the model was trained on {shortest:g} s and more"
         for seconds in _numbers(scan, metadata, "RepetitionTime")
