@@ -50,7 +50,7 @@ def run_pipeline(config: RunConfig, observer: Observer | None = None) -> list[Ro
         require_room_for_reports(run)
         if config.dry_run:
             return cohorts.waiting_rows() + run.rows
-        has_work = any(row.status == "planned" for row in run.rows)
+        has_work = run.has_work
         begin_recording(run, config)
         run.rows += cohorts.waiting_rows()
         if config.require_gpu and has_work:

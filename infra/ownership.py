@@ -61,7 +61,7 @@ class OwnedFolder:
 
     def look_up(self, paths: Iterable[str]) -> None:
         """Learn with one listing what lies at these paths, for `is_intact` and `require_free`."""
-        if unknown := set(paths) - self._identities.keys():
+        if unknown := {path for path in paths if path not in self._identities}:
             listing = self.root.files(_folders_above(unknown).__contains__)
             self._identities |= {path: listing.get(path) for path in unknown}
 

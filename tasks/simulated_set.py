@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from infra.arrays import Arrays
 from infra.errors import InputError
 from infra.records import require_format
 from infra.storage import Location, size_of
 from models.physics.protocol import Protocol
+
+if TYPE_CHECKING:
+    from infra.arrays import Arrays
 
 FORMAT = 2
 SHARD = 50
@@ -45,7 +47,9 @@ class SimulatedSet:
     """Subjects that are for neither training nor validation."""
 
     @cached_property
-    def arrays(self) -> Arrays:
+    def arrays(self) -> "Arrays":
+        from infra.arrays import Arrays  # A run with nothing to do need not load zarr.
+
         return Arrays(self.root / STORE)
 
     def where(self, chosen: Callable[[Template], bool]) -> np.ndarray:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 from infra.storage import Location
-from tasks.anatomy.prepared import ArrayName, PreparedExam
 from tasks.anatomy.requests import Preparation, after_preparing, preparations
 from tasks.anatomy.settings import PreprocessSettings
 from tasks.anatomy.wording import describe_preprocessing
@@ -16,6 +15,7 @@ PICTURE = "desc-preproc"
 
 
 def _export(link: str, item: Item[Preparation]) -> Product:
+    from tasks.anatomy.prepared import ArrayName, PreparedExam
     from tasks.pictures.exam import exam_sheet
 
     assert item.prepared[0]

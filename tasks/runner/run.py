@@ -47,13 +47,21 @@ class Run(ExitStack):
         self.coverage, self.rehearsing = Coverage(), True
         self._open_folder = open_folder
         self._folders: dict[Location, OwnedFolder] = {}
+        self._rehearsed: dict[tuple[object, ...], Plan[Any]] = {}
         self._locked: set[Location] = set()
         if not options.dry_run and (out / LOCK).exists():  # The rehearsal should see what a run before it leaves.
             self._lock(out)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether the rehearsal has found anything to do."""
+        return any(row.status == "planned" for row in self.rows)
+
     def begin(self) -> None:
         """Take OUT, and forget the rehearsal's rows. Until now nothing has been written."""
         self._lock(self.out)
+        if self.has_work:
+            self._rehearsed.clear()
         self.rehearsing, self.rows = False, []
 
     def _lock(self, root: Location) -> None:
@@ -100,7 +108,7 @@ class Run(ExitStack):
     def complete(self, stage: Stage[Job], preprocess: Preprocessor | None = None) -> dict[str, Completion]:
         """Bring every item of a stage up to date, and return those that are by name. A rehearsal only plans."""
         folder = self.folder(stage.root)
-        plan = Planner(stage, folder, self.contents, skim=self.rehearsing).plan()
+        plan = self._plan(stage, folder)
         self.coverage.folders.add(stage.root)
         self.coverage.subjects |= {(stage.group, _subject(entry)) for entry in stage.entries}
         if stage.selection is None or stage.selection.whole:
@@ -121,6 +129,14 @@ class Run(ExitStack):
         with nullcontext() if self.rehearsing else self.locks.writing_to(stage.root):
             folder = OwnedFolder(stage.root)
             return self._execute(Planner(stage, folder, self.contents, self.rehearsing).plan(), folder)
+
+    def _plan(self, stage: Stage[Job], folder: OwnedFolder) -> Plan[Job]:
+        """A run with nothing to do keeps its rehearsal's plans, for the folders that were locked all along."""
+        key = folder, stage.group, stage.selection and stage.selection.name, *(entry.name for entry in stage.entries)
+        if self.rehearsing:
+            self._rehearsed[key] = Planner(stage, folder, self.contents, skim=True).plan()
+            return self._rehearsed[key]
+        return self._rehearsed.pop(key, None) or Planner(stage, folder, self.contents, skim=False).plan()
 
     def _execute(self, plan: Plan[Job], folder: OwnedFolder) -> dict[str, Completion]:
         stage, finished = plan.stage, dict(plan.reused)
