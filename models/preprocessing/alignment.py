@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from nibabel.affines import apply_affine, from_matvec, voxel_sizes
 from scipy.spatial.transform import Rotation
 
 from models.compiled import compiled
 from models.fields import along_axes
+from models.preprocessing.affines import from_parts, transformed, voxel_sizes
 from models.preprocessing.resample import linear_resample
 
 KNOTS = 10
@@ -125,7 +125,7 @@ class _Blocks:
     def around(cls, points: np.ndarray, fixed: np.ndarray, affine: np.ndarray, lines: int, scale: Scale) -> Self | None:
         """Return the blocks of whole lines that hold these world points, or None if the scan misses them."""
         spacing, size = voxel_sizes(affine), fixed.shape[2]
-        indices, margin = apply_affine(np.linalg.inv(affine), points)[:, :2], 6 / spacing[:2]
+        indices, margin = transformed(np.linalg.inv(affine), points)[:, :2], 6 / spacing[:2]
         start = np.maximum(0, indices.min(axis=0) - margin).astype(int)
         stop = np.minimum(fixed.shape[:2], indices.max(axis=0) + margin + 1).astype(int)
         block = np.clip(np.round(scale.block / spacing[:2]), 1, fixed.shape[:2]).astype(int)
@@ -139,7 +139,7 @@ class _Blocks:
         means = kept.reshape(depth, block[0], height, block[1], size).mean(axis=(1, 3))
 
         def grid(steps: np.ndarray, count: int) -> np.ndarray:
-            return affine @ from_matvec(np.diag([*steps, size / count]), [*(start - 0.5 + steps / 2), 0])
+            return affine @ from_parts(np.diag([*steps, size / count]), [*(start - 0.5 + steps / 2), 0])
 
         count = lines * 3 // 2
         return cls(
@@ -164,7 +164,7 @@ class _Blocks:
         """Return a volume on the finer grid, with one more point on both sides of the slices for derivatives."""
         depth, height, _ = self.voxels.shape
         shape = depth * self.samples[0] + 2, height * self.samples[1], len(self.band)
-        to_source = np.linalg.solve(affine, self.fine_affine @ from_matvec(np.eye(3), (-1, 0, 0)))
+        to_source = np.linalg.solve(affine, self.fine_affine @ from_parts(np.eye(3), (-1, 0, 0)))
         return linear_resample(voxels, to_source, shape, extend=True)
 
     def knot_images(self, levels: np.ndarray, inside: np.ndarray) -> np.ndarray:
@@ -233,7 +233,7 @@ class MovingImage:
         chosen = chosen[:: len(chosen) // 20_000 + 1]
         top = 1.1 * float(np.percentile(voxels.ravel()[chosen], 99.5)) or 1.0
         levels = np.minimum(voxels * np.float32((KNOTS - 1) / top), np.float32(KNOTS - 1.001))
-        points = apply_affine(affine, np.transpose(np.unravel_index(chosen, mask.shape)))
+        points = transformed(affine, np.transpose(np.unravel_index(chosen, mask.shape)))
         return cls(levels, mask.astype(np.float32), affine, points)
 
 
@@ -244,7 +244,7 @@ def refine(
 
     `fixed` is indexed [slice, readout, phase] and holds `lines` central lines. `start` is as `Alignment.to_fixed`.
     """
-    blocks = _Blocks.around(apply_affine(start, moving.points), fixed, affine, lines, scale)
+    blocks = _Blocks.around(transformed(start, moving.points), fixed, affine, lines, scale)
     if blocks is None:
         return Alignment(start, 0.0)
     covered = linear_resample(moving.inside, np.linalg.solve(start @ moving.affine, blocks.affine), blocks.voxels.shape)
@@ -252,7 +252,7 @@ def refine(
     region = (covered > 0.5) & (blocks.detail(covered, 2.5) < 0.12)
     if np.count_nonzero(region) < MIN_POINTS:
         return Alignment(start, 0.0)
-    points = apply_affine(blocks.affine, np.argwhere(region))
+    points = transformed(blocks.affine, np.argwhere(region))
     centre = points.mean(axis=0)
     levers = ((points - centre).T / CORTEX_MM).astype(np.float32)
     fit, to_fixed = _Fit(blocks, region, scale), start
@@ -267,7 +267,7 @@ def refine(
         step = _least_squares(columns, fit.residual, fit.weights)[:6]
         step /= max(1, np.linalg.norm(step) / scale.detail)
         turn = Rotation.from_rotvec(step[:3] / CORTEX_MM).as_matrix()
-        to_fixed = from_matvec(turn, centre - turn @ centre + step[3:]) @ to_fixed
+        to_fixed = from_parts(turn, centre - turn @ centre + step[3:]) @ to_fixed
         if np.linalg.norm(step) < scale.tolerance:
             break
     return Alignment(to_fixed, fit.agreement)

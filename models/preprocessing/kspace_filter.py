@@ -23,8 +23,14 @@ MILDEST_GAIN = 0.7
 """A window that leaves the outermost lines more than this cannot be told from the anatomy's own direction."""
 LEAST_GAIN = 0.04
 """Lines that were damped further than this are lost in the rounding of a 12-bit image."""
-LINE_SPREAD, TILT_SPREAD = 0.05, 0.1
-"""How far the logarithm of an unfiltered head's response strays: from line to line, and from centre to edge."""
+RISE_MM, RISE_SPREAD_MM = 0.5, 0.4
+"""The logarithm of an unfiltered head's response rises by so much for each cycle per millimetre, give or take."""
+RISE_WIDTH = 0.1
+"""The rise keeps its slope over about so many cycles per millimetre."""
+LINE_SPREAD, TILT_SPREAD, LEVEL_SPREAD = 0.05, 0.05, 0.1
+"""How far that logarithm strays besides: from line to line, from centre to edge, and as a whole."""
+FLAT_TOP_COST = 6
+"""A flat top could mimic the anatomy's rise, so such a window has to lower the chi-square by this much."""
 HIGHEST_RINGING = 0.15
 """Ringing stays under this share of its line's peak."""
 MOST_SLICES = 24
@@ -117,15 +123,27 @@ def _response(image: np.ndarray, spacing: np.ndarray, lines: int, samples: int) 
     return np.exp((power[rows] - expected).mean(axis=0) / 2)
 
 
-def _windows(position: np.ndarray) -> Iterator[tuple[Window, np.ndarray]]:
-    """Yield the windows in use, at positions that run from 0 at the centre of k-space to 1 at the band's edge."""
+def _windows(position: np.ndarray) -> Iterator[tuple[Window, bool, np.ndarray]]:
+    """Yield each window in use, with whether its top is flat. Positions run from 0 to 1 at the band's edge."""
+    yield "none", False, np.ones_like(position)
     for start, end, pedestal in product(np.arange(0, 0.85, 0.1), np.arange(0.9, 1.8, 0.025), (0, 0.04, 0.08, 0.16)):
         taper = np.cos(np.pi / 2 * np.clip((position - start) / (end - start), 0, 1)) ** 2
-        yield "cosine", pedestal + (1 - pedestal) * taper
+        yield "cosine", bool(start), pedestal + (1 - pedestal) * taper
     for radius, width in product(np.arange(0.6, 1.06, 0.01), np.geomspace(0.015, 0.2, 16)):
-        yield "Fermi", (1 + np.exp(-radius / width)) / (1 + np.exp((position - radius) / width))
+        yield "Fermi", True, (1 + np.exp(-radius / width)) / (1 + np.exp((position - radius) / width))
     for rate in np.arange(0.3, 5, 0.05):
-        yield "Gaussian", np.exp(-rate * position**2)
+        yield "Gaussian", False, np.exp(-rate * position**2)
+
+
+def _anatomy_covariance(position: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """Return the covariance between lines of what the anatomy adds to the logarithm of the response."""
+    closeness = np.exp(-0.5 * ((frequency[:, None] - frequency) / RISE_WIDTH) ** 2)
+    return np.asarray(
+        LINE_SPREAD**2 * max(1, len(position) / 16) * np.eye(len(position))
+        + LEVEL_SPREAD**2
+        + TILT_SPREAD**2 * np.outer(position, position)
+        + RISE_SPREAD_MM**2 * np.outer(frequency, frequency) * closeness
+    )
 
 
 def estimate_filter(image: np.ndarray, spacing: np.ndarray, lines: int, samples: int) -> KspaceFilter:
@@ -135,16 +153,14 @@ def estimate_filter(image: np.ndarray, spacing: np.ndarray, lines: int, samples:
     count = (lines + 1) // 2
     outside = response[count + 1 : count + 3 + count // 4]
     floor = float(np.median(outside)) if outside.size else 0.0
-    position = np.arange(count) / (lines / 2)
-    names, windows = zip(("none", np.ones(count)), *_windows(position), strict=True)
-    shown = np.hypot(windows, floor)[:, 1:]
-    # Least squares on logarithms. The anatomy may add a factor and, within reason, a tilt.
+    position, frequency = np.arange(count) / (lines / 2), np.arange(count) / (image.shape[2] * spacing[2])
+    names, flat_tops, windows = zip(*_windows(position), strict=True)
+    risen = windows * np.exp(RISE_MM * frequency)
+    shown = np.hypot(risen, floor)[:, 1:]
     residuals = np.log(response[1:count] / shown)
-    spread = LINE_SPREAD**2 * max(1, count / 16) * np.eye(count - 1)
-    spread += TILT_SPREAD**2 * (1 + np.outer(position[1:], position[1:]))
-    costs = np.sum(residuals @ np.linalg.inv(spread) * residuals, axis=1)
-    best = int(costs.argmin())
-    if windows[best][-1] > MILDEST_GAIN:
+    precision = np.linalg.inv(_anatomy_covariance(position[1:], frequency[1:]))
+    best = int(np.argmin(np.sum(residuals @ precision * residuals, axis=1) + FLAT_TOP_COST * np.array(flat_tops)))
+    if risen[best, -1] > MILDEST_GAIN:
         best = 0
     misfit = float(np.std(response[1:count] - shown[best]))
     return KspaceFilter(names[best], windows[best][windows[best] > max(LEAST_GAIN, floor) * bool(best)], misfit, floor)

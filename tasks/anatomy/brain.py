@@ -25,7 +25,10 @@ def _extractor() -> Any:
 
 
 def filled(mask: np.ndarray) -> np.ndarray:
-    return np.array([ndimage.binary_fill_holes(plane) for plane in mask])
+    """Fill the holes in each slice of a mask."""
+    within_slices = np.pad(ndimage.generate_binary_structure(2, 1)[None], ((1, 1), (0, 0), (0, 0)))
+    gaps = ndimage.label(np.pad(~mask, ((0, 0), (1, 1), (1, 1)), constant_values=True), within_slices)[0]
+    return np.asarray(gaps != gaps[:, :1, :1])[:, 1:-1, 1:-1]
 
 
 def head_mask(volume: Volume) -> np.ndarray:

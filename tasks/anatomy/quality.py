@@ -40,16 +40,18 @@ class AnatomyFigures(Figures):
             "the full T2w and the fast scan match poorly after registration", 0.9, 0.5, 0.25, "are they of one head?"
         ),
     ] = None
+    """The share of the fast scan's fine detail that the aligned full T2w explains."""
     T1w_fluid_brightness: Annotated[
         float | None, Limit("fluid is bright in the scan that is named T1w, as in a T2w", -0.4, 0.05, 0.2, _NAMES)
     ] = None
-    """The skewness of the brain's intensities."""
+    """The skewness of the brain's intensities in the T1w. Dark fluid makes it negative."""
     T2w_fluid_brightness: Annotated[
         float | None,
         Limit("fluid is dark in the scan that is named T2w, as in a T1w or a FLAIR", 0.4, -0.05, -0.2, _NAMES),
     ] = None
+    """The skewness of the brain's intensities in the fast scan. Bright fluid makes it positive."""
     contrast_correlation: Annotated[
-        float | None, Limit("the T1w and the T2w have the same weighting", -0.5, 0.3, 0.6, _NAMES)
+        float | None, Limit("the T1w and the T2w have the same weighting", -0.5, 0.45, 0.6, _NAMES)
     ] = None
     """The correlation of the two images within the brain."""
     T1w_cut_off: Annotated[
@@ -60,17 +62,21 @@ class AnatomyFigures(Figures):
     filter_misfit: Annotated[
         float | None, Limit("the fast scan's k-space filter has no known shape, so some of it may remain", 0.05, 0.25)
     ] = None
+    """What the fitted window leaves unexplained of the spectrum, as a share of the gain at its centre."""
     brain_litres: Annotated[
         float | None, Limit("the brain mask is small", 1.4, 0.8), Limit("the brain mask is large", 1.4, 2.2)
     ] = None
     """The volume of the mask on the grid that it was made on."""
     mask_dice: Annotated[float | None, Limit("your mask differs from ours", 1, 0.88)] = None
+    """The Dice overlap of your mask with deepbet's."""
     mask_outside_head: Annotated[float | None, Limit("the mask leaves the head", 0, 0.03)] = None
+    """The share of your mask in which the T2w shows no head."""
     T1w_noise: Annotated[float | None, Limit("the T1w is noisy", 0, 0.15)] = None
     """The standard deviation of the noise, over the median signal."""
     T2w_noise: float | None = None
     T1w_bias_spread: float | None = None
     """The standard deviation of the bias field within the mask."""
     T2w_bias_spread: Annotated[float | None, Limit("the T2w is strongly shaded", 0, 0.35)] = None
+    """The standard deviation of the T2w's bias field within the mask."""
     T1w_scale: float | None = None
     T2w_scale: float | None = None

@@ -14,7 +14,7 @@ from infra.fingerprints import voxel_fingerprint
 from models.preprocessing.bias import bias_field
 from models.preprocessing.denoise import noise_level, non_local_means
 from models.recon.sampling import Sampling
-from tasks.anatomy.brain import brain_mask, head_mask
+from tasks.anatomy.brain import brain_mask, filled, head_mask
 from tasks.anatomy.grids import image_on, mask_on, moved
 from tasks.anatomy.masks import read_mask
 from tasks.anatomy.plausibility import correlation, fluid_brightness, share_cut_off
@@ -137,17 +137,18 @@ class _Exam:
             return np.zeros_like(fast.voxels), head_mask(fast) if mask is None else mask
         found = self._found_brain(t1, scan)
         brain = found if own is None else own
-        region = head_mask(t1) if brain is None else brain
+        outline = head_mask(t1) if brain is None else brain
+        region = outline & filled(t1.voxels > 0)  # deepbet guesses a brain where a T1w has been blanked.
         t1 = self.denoised(t1, "T1w")
         field, flat = self.bias(t1, region, "T1w")
         motion = self._motion(flat, region, fast)
         if mask is None:
-            mask = mask_on(moved(t1.with_voxels(region), motion), fast)
+            mask = mask_on(moved(t1.with_voxels(region if own is None else own), motion), fast)
         if found is not None and self.pair.mask:
             ours = mask_on(moved(t1.with_voxels(found), motion), fast)
             self.figures["mask_dice"] = float(2 * (ours & mask).sum() / max(1, ours.sum() + mask.sum()))
         if brain is not None:
-            self.figures["T1w_fluid_brightness"] = fluid_brightness(flat.voxels[brain][::7])
+            self.figures["T1w_fluid_brightness"] = fluid_brightness(flat.voxels[region][::7])
         self.figures["T1w_cut_off"] = share_cut_off(moved(t1.with_voxels(region), motion), fast)
         aligned = image_on(moved(t1.with_voxels(t1.voxels / field), motion), fast)
         return aligned / self.scale(aligned[mask], "T1w"), mask
