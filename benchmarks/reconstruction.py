@@ -169,7 +169,7 @@ def _low_field_gain(model: Any, t1: np.ndarray, t2_kspace: np.ndarray, ratio: fl
     level, guide = np.percentile(fast[head], 99), t1 / np.percentile(t1[head], 99)
     slices = zip(guide[:, None], fast[:, None] / level, strict=True)
     result = level * np.concatenate([reconstruct(model, *each, sampling).image for each in slices])
-    keep_measured_band(result, fast, sampling)
+    keep_measured_band(model, result, fast, sampling)
     return psnr(result.clip(0), truth, head) - psnr(fast, truth, head)
 
 

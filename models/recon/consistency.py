@@ -25,10 +25,14 @@ def missing_band(images: Tensor, sampling: Sampling) -> Tensor:
     return images - sampling.low_pass(images)
 
 
-def restore_band(estimate: Tensor, fast: Tensor, sampling: Sampling) -> Tensor:
-    """Put the measured band back. A magnitude scan has lost the sign of its ringing, so the estimate supplies that."""
+def restore_band(estimate: Tensor, fast: Tensor, sampling: Sampling, whole: bool) -> Tensor:
+    """Put the measured band back. A magnitude scan has lost the sign of its ringing, so the estimate supplies that.
+
+    An image's phase moves some of what was measured beyond the band of its magnitude. With `whole`, that is kept too.
+    """
     smooth = sampling.low_pass(estimate)
-    return estimate + sampling.low_pass(fast.copysign(smooth) - smooth)
+    lacking = fast.copysign(smooth) - smooth
+    return estimate + (lacking if whole else sampling.low_pass(lacking))
 
 
 @torch.no_grad()

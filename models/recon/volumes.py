@@ -14,6 +14,8 @@ from models.recon.network import Reconstructor
 from models.recon.sampling import Sampling
 
 ReconModel = Cascade | Reconstructor
+STRIDE = 2
+"""The cascade's windows start this many slices apart."""
 EMPTY_MARGIN = 8
 """The cascade skips rows that lie further than this from any signal."""
 
@@ -68,10 +70,10 @@ def _rows_with_signal(windows: Tensor, sampling: Sampling) -> tuple[slice, Sampl
     return slice(start, stop), Sampling.central((stop - start, windows.shape[3]), len(sampling.lines))
 
 
-def _in_cascade(model: Cascade, t1: Tensor, fast: Tensor, sampling: Sampling, stride: int) -> VolumeEstimate:
+def _in_cascade(model: Cascade, t1: Tensor, fast: Tensor, sampling: Sampling) -> VolumeEstimate:
     device, pixels = model.device, fast[0].numel()
     image, half_width = torch.zeros_like(fast), torch.zeros_like(fast)
-    windows, counts = _windows(fast, model.slices, stride)
+    windows, counts = _windows(fast, model.slices, STRIDE)
 
     def run(among: Tensor, mirrored: tuple[int, ...], part: slice) -> None:
         guides, scans = t1[among[part]], fast[among[part]]
@@ -92,9 +94,6 @@ def _in_cascade(model: Cascade, t1: Tensor, fast: Tensor, sampling: Sampling, st
     return VolumeEstimate(image.cpu().numpy(), half_width.cpu().numpy())
 
 
-STRIDE = 2
-
-
 @torch.inference_mode()
 def reconstruct(model: ReconModel, t1: np.ndarray, fast: np.ndarray, sampling: Sampling) -> VolumeEstimate:
     """Run overlapping windows of consecutive slices, and average them where they overlap.
@@ -103,11 +102,11 @@ def reconstruct(model: ReconModel, t1: np.ndarray, fast: np.ndarray, sampling: S
     """
     guide, scan = (torch.from_numpy(volume).to(model.device) for volume in (t1, fast))
     if isinstance(model, Cascade):
-        return _in_cascade(model, guide, scan, sampling, STRIDE)
+        return _in_cascade(model, guide, scan, sampling)
     return _in_one_pass(model, guide, scan, sampling)
 
 
-def keep_measured_band(estimate: np.ndarray, fast: np.ndarray, sampling: Sampling) -> None:
+def keep_measured_band(model: ReconModel, estimate: np.ndarray, fast: np.ndarray, sampling: Sampling) -> None:
     """Replace, in place, the estimate's measured band by the scan's."""
     for plane, measured in zip(torch.from_numpy(estimate), torch.from_numpy(fast), strict=True):
-        plane[:] = restore_band(plane, measured, sampling)
+        plane[:] = restore_band(plane, measured, sampling, whole=isinstance(model, Cascade))

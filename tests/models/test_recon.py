@@ -11,7 +11,8 @@ from models.recon.losses import ERROR_FLOOR, PatchLoss, interval_loss
 from models.recon.painting import paint_slab
 from models.recon.ratios import draw_ratio
 from models.recon.sampling import Sampling
-from models.recon.volumes import reconstruct
+from models.recon.self_test import readout_self_test
+from models.recon.volumes import keep_measured_band, reconstruct
 
 
 def small_cascade():
@@ -47,6 +48,27 @@ def test_mirrored_and_cropped_windows_land_where_they_came_from(slices, monkeypa
     sampling = Sampling.central(truth.shape, 5)
     image, half_width = reconstruct(small_cascade(), truth, sampling.zero_filled(truth), sampling)
     assert image == pytest.approx(truth, abs=1e-4) and half_width == pytest.approx(sampling.zero_filled(truth))
+
+
+def test_the_last_step_keeps_all_of_a_scan_with_a_phase():
+    rng, sampling = np.random.default_rng(0), Sampling.central((8, 64), 15)
+    truth = 1 + rng.random((2, 8, 64), np.float32)
+    fast = np.abs(sampling.adjoint(sampling.forward(truth * np.exp(1j * np.arange(64) / 3).astype("c8"))))
+    detail = missing_band(truth, sampling)
+    estimate = 1 + detail
+    keep_measured_band(small_cascade(), estimate, fast, sampling)
+    assert estimate == pytest.approx(fast + detail, abs=1e-5) and np.abs(missing_band(fast, sampling)).max() > 0.01
+
+
+@pytest.mark.parametrize(("trust", "benefit_db", "best_share"), [(0.5, 6.02, 1), (3, -6.02, 1 / 3), (-1, -6.02, 0)])
+def test_the_self_test_measures_what_the_t1w_adds(trust, benefit_db, best_share, monkeypatch):
+    def copying(self, t1, fast, sampling):  # With equal images, this leaves (1 - trust) of zero-filling's error.
+        return Estimate(fast + trust * missing_band(t1, sampling), None)
+
+    monkeypatch.setattr(Cascade, "forward", copying)
+    image, sampling = 2 + np.random.default_rng(0).random((5, 48, 64), np.float32), Sampling.central((48, 64), 15)
+    found = readout_self_test(small_cascade(), image, sampling.zero_filled(image), image > 0, sampling)
+    assert found == pytest.approx((benefit_db, best_share), abs=0.01)
 
 
 def test_the_local_regression_finds_each_regions_own_slope():

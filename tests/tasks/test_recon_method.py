@@ -9,6 +9,8 @@ from infra.errors import InputError
 from infra.storage import locate
 from models.metrics import psnr
 from models.networks.spec import RECON_NETWORKS, NetworkSpec
+from models.recon.cascade import Cascade
+from models.recon.consistency import Estimate, missing_band
 from models.recon.sampling import Sampling
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import FullExams
@@ -82,6 +84,19 @@ def test_the_cascade_gives_an_uncertainty_image_in_the_scans_units_at_any_ratio(
         np.testing.assert_allclose(width[brain], untrained_width[brain], rtol=1e-3)
     with pytest.raises(InputError, match="1/2 to 1/12 of k-space as central lines, and not for a ratio of 16"):
         METHOD.find_scans(exams, bundle, InferSettings(retrospective=True, ratio=16))
+
+
+def test_a_t1w_that_misleads_is_relied_on_less_with_a_doubt(data, stored_exam, tmp_path, monkeypatch):
+    def copying(self, t1, fast, sampling):  # The T1w's detail has the opposite sign of the T2w's.
+        return Estimate(fast + missing_band(t1, sampling), torch.ones_like(fast))
+
+    monkeypatch.setattr(Cascade, "forward", copying)
+    exam = PreparedExam.open(stored_exam)
+    result = METHOD.apply(untrained(tmp_path), data.preparations()[0].job, [exam])
+    image, fast = result.images["desc-recon_T2w"], exam.image(exam.read("fast") * exam.read("gain")).get_fdata()
+    assert any("the T1w does not help" in doubt for doubt in result.judgement.doubts)
+    assert image.metadata["Quality"]["t1_share"] < 0.1
+    assert psnr(image.image.get_fdata(), fast, head(1).brain) > 35
 
 
 def test_a_model_for_one_ratio_refuses_a_scan_of_another(data, tmp_path):

@@ -65,5 +65,5 @@ def reconstruct_exam(model: "ReconModel", exam: PreparedExam, keeps_band: bool) 
     image *= gain
     fast *= gain
     if keeps_band:
-        keep_measured_band(image, fast, sampling)
+        keep_measured_band(model, image, fast, sampling)
     return Reconstruction(np.maximum(image, 0, out=image), half_width, fast, ReconFigures.model_validate(figures))
