@@ -92,7 +92,7 @@ class RunOptions(Settings):
     """How a run is carried out. None of these makes finished work run again."""
 
     work: Place | None = None
-    """Where zarr data and completion records go, to be shared between runs. Default: OUT/work."""
+    """Where preprocessed exams and checkpoints go, to be shared between runs. Default: OUT/work."""
     workers: PositiveInt | None = None
     """Parallel workers. Default: one per core, or what the GPUs can hold."""
     participant_label: Several[str] = []
