@@ -38,6 +38,7 @@ app = App(
 app.register_install_completion_command()
 app.command(train)
 app.command(exchange_commands.import_command, name="import")
+app.command(exchange_commands.export_dicom)
 app.command(protocol_commands.protocol)
 app.command(protocol_commands.signal)
 

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from infra.errors import InputError
 from infra.ownership import STALE, OwnedFolder
+from infra.records import Record
 from infra.storage import Location, json_bytes
 from infra.version import __version__
 from tasks.quality import Judgement
@@ -60,6 +61,20 @@ def derivative_product(
         files[f"{_stem(item, ending)}.json"] = json_bytes(sidecar)
     path = _picture_path(item, picture[0])
     return Product(files | {path: picture[1]}, judgement, picture=path, optional=[path])
+
+
+def main_results(record: Record) -> dict[str, str]:
+    """Return the reconstructions and maps that a record lists, as paths without extension by BIDS suffix."""
+    stems = [path.removesuffix(".nii.gz") for path in record.outputs if path.endswith(".nii.gz")]
+    return {stem.rpartition("_")[2]: stem for stem in stems if "_desc-recon_" in stem}
+
+
+def linked_cohorts(out: Location) -> dict[str, str]:
+    """Return the places of the BIDS cohorts behind OUT, by the names that sidecars know them by."""
+    links = _description(out)[1].get("DatasetLinks", {})
+    return {
+        name: unquote(uri).removeprefix("file://") for name, uri in links.items() if uri.startswith(("file:", "s3:"))
+    }
 
 
 def _description(root: Location) -> tuple[bytes | None, dict[str, Any]]:

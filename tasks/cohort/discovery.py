@@ -22,10 +22,7 @@ def _refuse_dicom(root: Location, files: dict[str, str]) -> None:
     )
     for path in likely[:20]:
         if path.lower().endswith((".dcm", ".ima")) or (root / path).read(132)[128:] == b"DICM":
-            raise InputError(
-                f"{root} holds DICOM. Convert it with `dcm2niix -b y -z y -o NIFTI_FOLDER DICOM_FOLDER`, "
-                "then arrange the files as BIDS or list them in a CSV manifest"
-            )
+            raise InputError(f"{root} holds DICOM; `quickmri import DICOM_FOLDER COHORT` converts it, with dcm2niix")
 
 
 def _is_searched(folder: str) -> bool:

@@ -48,7 +48,7 @@ class Place:
     @property
     def name(self) -> str:
         """The entities that all its files start with, as in `sub-01_acq-moled_run-2`."""
-        return "_".join(filter(None, [self.exam.name, self.entities, self.run and f"run-{self.run}"]))
+        return "_".join(filter(None, [self.exam.name, self.entities, f"run-{self.run}" * bool(self.run)]))
 
     @property
     def pattern(self) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from tasks.protocols.names import ProtocolSource
-from tasks.settings import Settings, Several
+from tasks.settings import Place, Settings, Several
 
 _LABEL = Field(pattern=r"^[A-Za-z0-9]+$")
 
@@ -14,11 +14,21 @@ class ImportSettings(Settings):
     protocol: ProtocolSource | None = None
     """Of a MOLED scan: a built-in name, a YAML file or a Pulseq .seq file."""
     subject: Annotated[str, BeforeValidator(lambda label: str(label).removeprefix("sub-")), _LABEL] | None = None
-    """Letters and digits."""
+    """Letters and digits. Without it, each patient of a DICOM folder gets a pseudonym."""
     session: Annotated[str, BeforeValidator(lambda label: str(label).removeprefix("ses-")), _LABEL] | None = None
     """Letters and digits."""
     run: PositiveInt | None = None
     """The number of a repeated shot."""
+    pseudonyms: Place | None = None
+    """The private table of who is who. Default: COHORT-pseudonyms.tsv, or for a bucket a file in your home folder."""
+    t1w: Several[str] = []
+    """The number or the description of the DICOM series that is the T1w."""
+    t2w: Several[str] = []
+    """Likewise for the fully sampled T2w."""
+    fast: Several[str] = []
+    """Likewise for the under-sampled T2w."""
+    moled: Several[str] = []
+    """Likewise for the magnitude of a MOLED scan."""
     orientation: Annotated[str, Field(pattern=r"^[RLAPSIrlapsi]{3}$")] | None = None
     """Where readout, phase and slice index rise towards, such as RAS. Without it, images claim no orientation."""
     slice_spacing_mm: PositiveFloat | None = None

@@ -1,0 +1,1 @@
+"""Reading DICOM: headers through pydicom, and voxels through dcm2niix."""

@@ -1,0 +1,1 @@
+"""Results as new DICOM series of the study that they were made from."""
