@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-operations lint peers bundles bench
+.PHONY: install demo test test-operations test-gpu lint peers bundles bench
 
 install: .venv/installed
 
@@ -19,6 +19,10 @@ test: install
 # Schedules, clusters and faults, against real servers. It takes about half an hour.
 test-operations: install
 	$(BIN)/pytest -o addopts= -ra --import-mode=importlib tests/operations
+
+# Trains and applies each method's network on a GPU, compares the results with the CPU's, and prints the timings.
+test-gpu: install
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

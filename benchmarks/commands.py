@@ -7,48 +7,61 @@ import sys
 import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import data, main, quickmri, score
+from benchmarks.measure import data, main, quickmri
 from infra.environment import cores
 from infra.executors import Failure, attempt
-from infra.nifti import write_image
+from infra.nifti import Geometry, image_bytes, make_image, read_image
 from infra.storage import Location, locate
-from tasks.bundle import open_bundle
+from models.recon.sampling import Sampling
 from tasks.cohort.discovery import discover
-from tasks.cohort.pairing import moled_parts
 from tasks.demo.cohort import moled_exam
-from tasks.derivatives import Derivatives
-from tasks.infer.actors import Map
-from tasks.runner import Item
+from tasks.infer.stage import infer_stage
+from tasks.methods.bundle import open_bundle
+from tasks.methods.options import InferSettings
+from tasks.protocols.loading import load_protocol
+from tasks.runner.items import Selection, Stage
 
 MODEL = "se-moled"
-_WORK: list[Map] = []
 
 
 def _moled_cohort(root: Location, subjects: int, slices: int) -> None:
-    images, _, affine = moled_exam(1, open_bundle(MODEL).protocol, min(slices, 7))
-    write_image(root / "code/scan.nii.gz", np.tile(images, slices // images.shape[2]), affine)
-    (root / "T2w.json").write_json({"MOLEDProtocol": MODEL})
-    content = (root / "code/scan.nii.gz").read()
+    protocol = load_protocol(MODEL)
+    images, _, affine = moled_exam(1, protocol, min(slices, 7))
+    content = image_bytes(make_image(np.tile(images, slices // images.shape[2]), Geometry(affine.tolist())))
+    (root / "T2w.json").write_json({"MOLEDProtocol": MODEL, "SliceThickness": 1e3 * protocol.slice_thickness})
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: (root / f"sub-{n}/anat/sub-{n}_acq-moled_T2w.nii.gz").write(content), range(subjects)))
 
 
+def _write_fast_scan(full: Location, fast: Location) -> None:
+    """Write an axial scan as it would look with the central eighth of its phase-encoding lines."""
+    voxels, header = read_image(full)
+    planes = voxels.astype(np.float32).transpose(2, 0, 1)
+    blurred = Sampling.at_ratio(planes.shape, 8).zero_filled(planes).transpose(1, 2, 0)
+    fast.write(image_bytes(make_image(blurred, Geometry(header.affine.tolist()))))
+
+
+def _remove(root: Location) -> None:
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda path: (root / path).delete(), root.files()))
+
+
 def start(out: Path) -> dict[str, Any]:
-    """Help, and one exam of each kind from files to report."""
+    """Time the help, and one exam of each kind from files to report."""
     helps = []
     for _ in range(7):
         began = time.perf_counter()
         subprocess.run([Path(sys.executable).with_name("quickmri"), "--help"], check=True, capture_output=True)
         helps.append(time.perf_counter() - began)
     source, anat = data() / "ms-raw/sub-01/ses-1/anat", out / "in/sub-01/anat"
-    score("undersample", source / "sub-01_ses-1_T2w.nii.gz", anat / "sub-01_acq-fast_T2w.nii.gz")
+    _write_fast_scan(locate(source / "sub-01_ses-1_T2w.nii.gz"), locate(anat / "sub-01_acq-fast_T2w.nii.gz"))
     shutil.copyfile(source / "sub-01_ses-1_T1w.nii.gz", anat / "sub-01_T1w.nii.gz")
     charles = data() / "moled-files/sub1_stat_02.Charles", out / "imported", "--protocol", "gre-moled-sage"
     raw = data() / "moled-files/multicoil_data_MOLED.mat", out / "raw", "--protocol", MODEL
@@ -80,7 +93,7 @@ def _each_command(root: Location) -> dict[str, float]:
         "clean": [root / "results", *work],
     }
     seconds = {name: quickmri(*name.split(), *arguments).seconds for name, arguments in commands.items()}
-    root.delete()
+    _remove(root)
     return seconds
 
 
@@ -89,7 +102,7 @@ def _bucket() -> Location | None:
 
 
 def each(out: Path) -> dict[str, Any]:
-    """Seconds on one exam or 100 samples, which are mostly start-up. Later commands reuse the preprocessing."""
+    """Time each command on one exam or 100 samples, mostly start-up. Later commands reuse the preprocessing."""
     return {name: _each_command(root) for name, root in (("disk", locate(out)), ("s3", _bucket())) if root}
 
 
@@ -97,22 +110,29 @@ def demo(out: Path) -> dict[str, Any]:
     return {"cost": quickmri("demo", out)}
 
 
-def _bare(out: Path, threads: int, item: Item[Any]) -> float:
-    if not _WORK:
-        _WORK.append(Map(open_bundle(MODEL), Derivatives(locate(out / "bare"), locate(out / "in")), False))
-    began = time.perf_counter()
-    if isinstance(result := attempt(_WORK[0], item, threads), Failure):
-        raise RuntimeError(result.reason)
+@cache
+def _inference(cohort: Location) -> Stage[Any]:
+    return infer_stage(
+        Selection(discover(cohort.url), cohort), open_bundle(MODEL), InferSettings(), cohort.parent / "bare"
+    )
+
+
+def _bare(cohort: Location, number: int) -> float:
+    """Map one exam and write its files, with no record or lock, and return the seconds that it took."""
+    stage, began = _inference(cohort), time.perf_counter()
+    if isinstance(product := attempt(stage.process, stage.entries[number], threads=1), Failure):
+        raise RuntimeError(product.reason)
+    for path, content in product.files.items():
+        (stage.root / path).write(content)
     return time.perf_counter() - began
 
 
 def throughput(out: Path) -> dict[str, Any]:
-    """`infer` over 21-slice exams, beside a bare pool of processes that do the same to each."""
+    """Time `infer` on 21-slice exams, beside a bare pool of processes that do the same to each."""
     _moled_cohort(locate(out / "in"), subjects := 200, 21)
     began = time.perf_counter()
-    items = [Item(exam.name, moled_parts(exam.scans), "") for exam in discover(str(out / "in")).exams]
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
-        times = list(pool.map(partial(_bare, out, 1), items))
+        times = list(pool.map(partial(_bare, locate(out / "in")), range(subjects)))
     bare, ours = time.perf_counter() - began, quickmri("infer", out / "in", out / "out", "--model", MODEL)
     return {
         "exams": subjects,
@@ -124,7 +144,7 @@ def throughput(out: Path) -> dict[str, Any]:
 
 
 def _opening_seconds(page: Path) -> float:
-    """Headless Chromium, from its start to a picture of the first screen."""
+    """Time headless Chromium, from its start to a picture of the first screen."""
     flags = (
         "--headless",
         "--no-sandbox",
@@ -138,7 +158,7 @@ def _opening_seconds(page: Path) -> float:
 
 
 def scale(out: Path) -> dict[str, Any]:
-    """One-slice subjects from S3 to S3, and the opening of their downloaded report."""
+    """Time one-slice subjects from S3 to S3, and the opening of their downloaded report."""
     if not (bucket := _bucket()):
         return {"skipped": "set QUICKMRI_BENCH_S3"}
     figures = {}
@@ -154,7 +174,7 @@ def scale(out: Path) -> dict[str, Any]:
             "seconds_each": first.seconds / subjects,
             "report_opens_seconds": _opening_seconds(out / f"{subjects}/report.html"),
         }
-        root.delete()
+        _remove(root)
     return figures
 
 

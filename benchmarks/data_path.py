@@ -25,7 +25,7 @@ def _write_exam(location: Location) -> None:
     """Write a head of noise, which is the slowest content to decompress."""
     axes = np.ix_(*(np.linspace(-1, 1, size, dtype=np.float32) for size in SHAPE))
     noise = np.random.default_rng(0).random(SHAPE, np.float32)
-    arrays = {"t1": noise, "t2": noise, "mask": sum(axis**2 for axis in axes) < 0.5}
+    arrays: dict[str, Any] = {"t1": noise, "t2": noise, "mask": sum(axis**2 for axis in axes) < 0.5}
     attributes = {"affine": np.eye(4).tolist(), "levels": {"t1": 1.0, "fast": 1.0}}
     for path, content in group_files(location.name, arrays, attributes).items():
         (location.parent / path).write(content)

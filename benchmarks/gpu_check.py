@@ -1,4 +1,4 @@
-"""Agreement with the CPU, a training step, and speed on a GPU: [DEVICE]. It needs only `models/`."""
+"""Checks training and inference on a GPU against the CPU, and times them: [DEVICE]. It needs only `models/`."""
 
 import json
 import sys
@@ -24,11 +24,11 @@ from models.recon.volumes import reconstruct
 from models.training.trainer import Trainer
 
 TOLERANCE = 0.03
-"""Of the network's own contribution to the result, in half precision against the CPU's single."""
+"""Half precision may differ from the CPU's single by this share of what the network adds to the result."""
 
 
 def _protocol() -> Protocol:
-    """Four gradient echoes."""
+    """Return a MOLED protocol with four gradient echoes."""
     step, times, directions = 1 / 0.22, (0, 0.009, 0.018, 0.027), (1, -1) * 64
     shifts = ((-22, -31), (11, -32), (-22, -32), (-48, -16))
     gradients = tuple(
@@ -48,7 +48,7 @@ def _seconds(work: Callable[[], object]) -> float:
 def _check(
     loss: Any, batch: list[Any], apply: Callable[[Any], np.ndarray], device: str
 ) -> tuple[Any, dict[str, float]]:
-    """Returns the model as tuned for the device."""
+    """Train a model for 20 steps and compare its result with the CPU's. Return it, tuned, with the figures."""
     untrained = apply(loss.model.eval())
     trainer = Trainer(loss.to(device).train(), "muon", 1e-3, "constant")
     batch = [each.to(device) if torch.is_tensor(each) else each for each in batch]
@@ -62,7 +62,7 @@ def _check(
 
 def main(device: str = "cuda") -> None:
     if device == "cuda" and not torch.cuda.is_available():
-        raise SystemExit("torch finds no GPU")
+        raise SystemExit(f"No GPU was checked: torch {torch.__version__} finds none here that it can use.")
     torch.manual_seed(0)
     on_gpu, rng, figures = device != "cpu", np.random.default_rng(0), {}
     t1 = 0.5 + rng.random((3, 32, 64), np.float32)

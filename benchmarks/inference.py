@@ -18,21 +18,21 @@ from models.networks.spec import RECON_NETWORKS
 from models.recon.network import ReconSpec, Reconstructor
 from models.recon.sampling import Sampling
 from models.recon.volumes import reconstruct
-from tasks.bundle import open_bundle
+from tasks.methods.bundle import open_bundle
 
 SHAPE = (260, 336, 336)
 SAMPLING = Sampling.at_ratio(SHAPE, 8)
 
 
 def _slices(suffix: str, count: int) -> np.ndarray:
-    """Real ones with no empty one, since those are skipped."""
+    """Return real slices, none of them empty, since inference skips empty ones."""
     image = nib.load(data() / f"ms-raw/sub-12/ses-1/anat/sub-12_ses-1_{suffix}.nii.gz")
     slab = np.pad(image.get_fdata(dtype=np.float32)[..., 20:30].transpose(2, 0, 1), ((0, 0), (0, 80), (0, 80)))
     return np.resize(slab[:, :336, :336] / np.percentile(slab, 99), (count, *SHAPE[1:]))
 
 
 def _cost(network: str, own_allocation: bool) -> dict[str, float]:
-    """The Dense-Unet is timed on a slab with four windows for each core."""
+    """Return the seconds and the memory of one volume. The Dense-Unet is timed on four windows for each core."""
     if own_allocation:
         keep_freed_memory()
     count = SHAPE[0] if network == "t2-8x" else 4 * cores() + 2
@@ -41,7 +41,7 @@ def _cost(network: str, own_allocation: bool) -> dict[str, float]:
     if network == "eager":
         model.to(memory_format=torch.contiguous_format).backbone.forward = model.backbone.layers.forward
     else:
-        model = open_bundle(network).load() if network == "t2-8x" else tuned(model, "cpu")
+        model = tuned(open_bundle(network).load() if network == "t2-8x" else model, "cpu")
     reconstruct(model, t1[:3], fast[:3], SAMPLING)
     start = time.perf_counter()
     reconstruct(model, t1, fast, SAMPLING)

@@ -14,21 +14,22 @@ from typing import Any
 
 import psutil
 
-from infra.environment import set_defaults
+from infra.environment import THREAD_VARIABLES, set_defaults
 from tasks.runner.status import exit_code, summary
 
 PEERS = os.getenv("QUICKMRI_PEERS", ".peers/bin/python")
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(THREAD_VARIABLES, "1")
 
 
 def data() -> Path:
+    """Return the folder of test scans."""
     if "QUICKMRI_TEST_DATA" not in os.environ:
         raise SystemExit("set QUICKMRI_TEST_DATA to the folder of test scans")
     return Path(os.environ["QUICKMRI_TEST_DATA"]).resolve()
 
 
 def score(*arguments: object) -> dict[str, float]:
-    """The independent scorer that lies beside the test data."""
+    """Run the independent scorer that lies beside the test data, and return its figures."""
     return dict(json.loads(subprocess.check_output([sys.executable, data().parent / "score.py", *map(str, arguments)])))
 
 
@@ -42,13 +43,14 @@ def peer(script: str, *arguments: object) -> Any:
 class Cost:
     seconds: float
     core_seconds: float
-    """Of the command and all that it starts."""
+    """The CPU time of the command and of all that it starts."""
     peak_gb: float
-    """Of its largest process."""
+    """The peak memory of its largest process."""
     driver_gb: float
 
 
 def quickmri(*arguments: object) -> Cost:
+    """Run a command as a process of its own, and return what it cost."""
     start = time.perf_counter()
     process = psutil.Popen([sys.executable, "-m", "flows", *map(str, arguments)], stdout=sys.stderr)
     used: dict[int, float] = {}
@@ -78,7 +80,7 @@ def stages(out: Path, **sections: Any) -> None:
 
 
 def main(*parts: Callable[[Path], dict[str, Any]]) -> None:
-    """The command line of a benchmark: OUT [PART ...]."""
+    """Run the parts of a benchmark that its command line names, as OUT [PART ...], or else all of them."""
     set_defaults()
     named = {part.__name__: part for part in parts}
     if len(sys.argv) < 2 or not named.keys() >= set(sys.argv[2:]):
@@ -88,6 +90,8 @@ def main(*parts: Callable[[Path], dict[str, Any]]) -> None:
 
 
 def report(figures: dict[str, Any]) -> None:
+    """Print the figures as JSON, to four digits."""
+
     def rounded(value: Any) -> Any:
         if isinstance(value, dict | Cost):
             return {key: rounded(each) for key, each in (value if isinstance(value, dict) else vars(value)).items()}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.measure import data, quickmri, report, score
 from infra.storage import locate
-from tasks.status import read_status
+from tasks.runner.overview import Overview
 
 
 def main(place: str, *flags: str) -> None:
@@ -32,7 +32,7 @@ def main(place: str, *flags: str) -> None:
     again = {name: quickmri(*command) for name, command in commands.items()}
     result = local / "result.nii.gz"
     result.write_bytes((root / "results/sub-26/anat/sub-26_acq-fast_desc-recon_T2w.nii.gz").read())
-    statuses = sorted({row.status for name in commands for row in read_status(root / name)})
+    statuses = sorted({row.status for name in commands for row in Overview.read(root / name).latest})
     steps = (root / "trained/model/bundle.json").read_json()["training"]["steps"]
     report(
         {**score("recon", truth, fast, result), "steps": steps, "first": first, "again": again, "again_did": statuses}

@@ -85,7 +85,7 @@ def private_folder() -> Iterator[Path]:
             with variables(_prefect_home(Path(folder))):
                 yield Path(folder)
         finally:
-            with suppress(FileNotFoundError):  # A Ray job's working folder can be removed before the job ends.
+            with suppress(FileNotFoundError):  # A second Ray node on this machine deletes a job's folder to unpack it.
                 os.chdir(before)
 
 
