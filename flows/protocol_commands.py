@@ -45,7 +45,7 @@ def protocol(
     if scanner.model_fields_set and not write_pulseq:
         raise InputError(f"--{min(scanner.model_fields_set).replace('_', '-')} applies only with --write-pulseq")
     loaded = read_protocol(_source(protocol))
-    compared = [loaded.protocol, *(load_protocol(_source(other)) for other in compare or ())]
+    compared = {protocol: loaded.protocol} | {other: load_protocol(_source(other)) for other in compare or ()}
     square = Region(region.region_mm / 1e3, region.noise)
     shows_bounds = bool(compare or region.model_fields_set)
     print("\n".join(inspection.compare(compared, square) if shows_bounds else inspection.describe(loaded)))

@@ -11,7 +11,7 @@ from scipy.io.matlab import MatReadError
 from infra.errors import InputError
 from infra.nifti import MAX_VOXELS
 from models.kspace import fit_matrix, to_image, to_kspace
-from models.mapping.raw import combined, grappa, without_ghost
+from models.mapping.raw import MIN_CALIBRATION_LINES, combined_image, grappa, without_ghost
 from models.physics.protocol import Protocol
 from tasks.importing.settings import ImportSettings
 
@@ -20,7 +20,6 @@ AXIS_ORDER = "stcrp"
 MAX_MISSING_LINES = 4
 """A scan may have this many lines fewer than the protocol's matrix, which is padded to a multiple of 8."""
 MAX_ACCELERATION = 4
-MIN_CALIBRATION_LINES = 8
 
 
 def _complex_variables(content: bytes) -> dict[str, np.ndarray]:
@@ -136,7 +135,5 @@ def read_matlab(content: bytes, protocol: Protocol, settings: ImportSettings) ->
     for number, shot in enumerate(kspace):
         navigators, calibration = (None if each is None else each[number].astype(complex) for each in references)
         full = np.stack([_completed_train(train, navigators, calibration) for train in shot])
-        images.append(
-            combined(to_image(fit_matrix(_without_oversampling(full, settings.oversampling), protocol.matrix)))
-        )
+        images.append(combined_image(list(_without_oversampling(full, settings.oversampling)), protocol.matrix))
     return np.stack(images) * np.abs(stored).max()

@@ -43,6 +43,8 @@ class ImportSettings(Settings):
     """Its axes in order: r readout, p phase, c coil, s slice, t train. Default: what their sizes show."""
     oversampling: PositiveInt = 1
     """Of its readout."""
+    repetition: PositiveInt = 1
+    """Which repetition of a raw Pulseq scan is imported."""
     overwrite: bool = False
     """Replace this scan in the cohort."""
     dry_run: bool = False

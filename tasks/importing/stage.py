@@ -11,9 +11,18 @@ from tasks.importing.matlab import read_matlab
 from tasks.importing.moled import moled_reader
 from tasks.importing.settings import ImportSettings
 
+
+def _read_pulseq_raw(source: Location, settings: ImportSettings) -> NewScan:
+    from tasks.importing.pulseq_raw import import_pulseq_raw  # Importing pypulseq takes about a second.
+
+    return import_pulseq_raw(source, settings)
+
+
 READERS: dict[str, Callable[[Location, ImportSettings], NewScan]] = {
     ".charles": moled_reader(read_charles),
     ".mat": moled_reader(read_matlab),
+    ".h5": _read_pulseq_raw,
+    ".mrd": _read_pulseq_raw,
 }
 """The reader of each kind of file, by its extension in lower case."""
 

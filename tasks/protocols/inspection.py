@@ -1,6 +1,6 @@
 """A protocol in words and tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -77,19 +77,19 @@ def describe(loaded: LoadedProtocol) -> list[str]:
     return lines
 
 
-def compare(protocols: Sequence[Protocol], region: Region) -> list[str]:
+def compare(protocols: Mapping[str, Protocol], region: Region) -> list[str]:
     """Return a table of each map's Cramer-Rao bound over the range of tissues, with the best protocol first."""
     lines = [
         "Best possible precision (Cramer-Rao bound): the standard deviation of an estimate over the true value,",
         f"in a uniform square of {1e3 * region.side:g} mm at a noise of {region.noise:g} of M0. "
         "The other map, M0, phase, B0 and B1 are unknown.",
     ]
-    bounds = [(protocol, relative_bounds(protocol, TISSUE_T2, region)) for protocol in protocols]
-    width = max(len("T2* (ms)"), *(len(protocol.name) for protocol in protocols))
+    bounds = {label: relative_bounds(protocol, TISSUE_T2, region) for label, protocol in protocols.items()}
+    width = max(len("T2* (ms)"), *map(len, protocols))
     for name, times in (("t2", TISSUE_T2), ("t2star", t2star_of(TISSUE_T2))):
         title = f"{MAP_NAMES[name]} (ms)"
         lines += ["", f"{title:{width}}" + "".join(f"{1e3 * time:9.0f}" for time in times) + "  Encoded"]
-        for protocol, bound in sorted(bounds, key=lambda each: float(np.median(each[1][name]))):
+        for label, bound in sorted(bounds.items(), key=lambda each: float(np.median(each[1][name]))):
             cells = "".join(f"{percent(value):>9}" for value in bound[name])
-            lines.append(f"{protocol.name:{width}}{cells}  {'yes' if name in encoded_maps(protocol) else 'no'}")
+            lines.append(f"{label:{width}}{cells}  {'yes' if name in encoded_maps(protocols[label]) else 'no'}")
     return lines

@@ -1,7 +1,7 @@
 """Pictures of protocols, as PNG."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -40,16 +40,16 @@ def plot_echoes(protocol: Protocol) -> bytes:
     return _png(figure)
 
 
-def plot_bounds(protocols: Sequence[Protocol], region: Region) -> bytes:
+def plot_bounds(protocols: Mapping[str, Protocol], region: Region) -> bytes:
     """Draw each map's Cramer-Rao bound over the range of tissues, with a curve for each protocol."""
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     t2 = np.geomspace(TISSUE_T2[0], TISSUE_T2[-1], 40)
-    bounds = [relative_bounds(protocol, t2, region) for protocol in protocols]
+    bounds = [relative_bounds(protocol, t2, region) for protocol in protocols.values()]
     least = min(0.1, *(values.min() for bound in bounds for values in bound.values()))
     for panel, (name, times) in zip(figure.subplots(1, 2), (("t2", t2), ("t2star", t2star_of(t2))), strict=True):
         panel.set(yscale="log", ylim=(50 * least, 100), xlim=1e3 * times[[0, -1]])
-        for protocol, bound in zip(protocols, bounds, strict=True):
-            label = protocol.name.replace("$", r"\$") + " (over 100%)" * bool(bound[name].min() > 1)
+        for source, bound in zip(protocols, bounds, strict=True):
+            label = source.rpartition("/")[2].replace("$", r"\$") + " (over 100%)" * bool(bound[name].min() > 1)
             panel.plot(1e3 * times, 100 * bound[name].clip(0, 10), label=label)
         panel.set(xlabel=f"{MAP_NAMES[name]} (ms)", ylabel=f"Standard deviation of {MAP_NAMES[name]} (%)")
         panel.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))

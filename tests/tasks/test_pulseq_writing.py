@@ -39,6 +39,7 @@ def test_a_shipped_protocol_is_written_within_the_limits_and_reads_back(tmp_path
     assert np.less_equal(peaks(sequence), (80, 200)).all()
     ours, theirs = (sorted(main_echoes(each), key=lambda echo: (echo.train, echo.pulse)) for each in (back, protocol))
     assert [echo.echo_time for echo in ours] == pytest.approx([echo.echo_time for echo in theirs], abs=1e-4)
+    assert back.name == name
     assert (back.matrix, back.slice_thickness) == (protocol.matrix, protocol.slice_thickness)
     m0 = np.zeros((16, 16))
     m0[5, 10], m0[9, 7] = 1, 0.5
@@ -104,7 +105,7 @@ def test_the_command_compares_and_writes_and_spares_a_users_file(tmp_path, capsy
     capsys.readouterr()
     protocol_command("se-moled", compare=[str(new)], plot=str(plot))
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith(("yes", "no"))]
-    assert [(row[0], row[-1]) for row in rows] == [
+    assert [(row[0].replace(str(new), "new"), row[-1]) for row in rows] == [
         ("se-moled", "yes"),
         ("new", "no"),
         ("new", "yes"),

@@ -1,7 +1,6 @@
 """The blocks of a Pulseq file, with their times and their gradient moments. pypulseq does the parsing."""
 
 import copy
-import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -14,12 +13,9 @@ import numpy as np
 import pypulseq
 
 from models.physics.protocol import UnsupportedSequenceError
+from tasks.protocols.pulseq.text import prepared
 
-MAX_BLOCKS = 50_000
-MAX_EVENTS = 50_000
-MAX_LINES = 1_200_000
-MAX_SHAPE_SAMPLES = 1_000_000
-"""All the shapes of a file may hold this many samples together."""
+NAME_DEFINITION = "MOLEDProtocol"
 MAX_FOV_METRES = 2.0
 MAX_NUMBER = 1e9
 """No amplitude, frequency, time or count of a sound file reaches this."""
@@ -81,6 +77,12 @@ class Blocks:
         return (stated / 1000 if stated.max(initial=0) > largest_metres else stated).tolist()
 
     @property
+    def stated_name(self) -> str | None:
+        """The name of the protocol that quickmri wrote this file for."""
+        name = self._sequence.definitions.get(NAME_DEFINITION)
+        return name.strip() if isinstance(name, str) else None
+
+    @property
     def stated_fov(self) -> list[float]:
         """The lengths of the FOV definition in metres. There are none if the file has no such definition."""
         return self.lengths("FOV", MAX_FOV_METRES)
@@ -99,24 +101,6 @@ class Blocks:
     def refusal(self, index: int, cause: str) -> UnsupportedSequenceError:
         """Make the error for a block that cannot be modelled."""
         return UnsupportedSequenceError(f"block {self.numbers[index]}: {cause}")
-
-
-def _within_limits(text: str) -> str:
-    """Return the text with tidy lines. Refuse a file that is too large before it is parsed, which takes minutes."""
-    if text.count("\n") > MAX_LINES:
-        raise UnsupportedSequenceError(f"more than the limit of {MAX_LINES:,} lines")
-    # pypulseq's reader needs the final blank line, and searches for it without end otherwise.
-    text = "\n".join(line.strip() for line in text.split("\n")) + "\n\n"
-    sections = dict(re.findall(r"(?m)^\[(BLOCKS|SHAPES)\]\n([^[]*)", text))
-    if not (blocks := len(re.findall(r"(?m)^\d", sections.get("BLOCKS", "")))):
-        raise UnsupportedSequenceError("not a Pulseq file: it lists no [BLOCKS]")
-    if blocks > MAX_BLOCKS:
-        raise UnsupportedSequenceError(f"{blocks:,} blocks, and the limit is {MAX_BLOCKS:,}; write one repetition")
-    if text.count("\n") - blocks - sections.get("SHAPES", "").count("\n") > MAX_EVENTS:
-        raise UnsupportedSequenceError(f"more than the limit of {MAX_EVENTS:,} events")
-    if sum(map(float, re.findall(r"num_samples +(\d+)", text))) > MAX_SHAPE_SAMPLES:
-        raise UnsupportedSequenceError(f"its shapes hold more than the limit of {MAX_SHAPE_SAMPLES:,} samples")
-    return text
 
 
 def _require_sound_numbers(sequence: Any) -> None:
@@ -138,7 +122,7 @@ def _require_sound_numbers(sequence: Any) -> None:
 
 def parse_blocks(text: str) -> Blocks:
     """Parse a Pulseq file of version 1.2 to 1.5."""
-    text = _within_limits(text)
+    text = prepared(text)
     sequence = pypulseq.Sequence(use_block_cache=False)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "protocol.seq")).write_text(text)

@@ -110,10 +110,10 @@ def _acceleration(content: ShotContent) -> int:
     return first
 
 
-def read_pulseq(text: str, name: str) -> Reading:
+def read_pulseq(text: str, default_name: str) -> Reading:
     """Work out the protocol that a scan with this file has once it is reconstructed."""
     blocks = parse_blocks(text)
-    all_events = rf_events(blocks)
+    name, all_events = blocks.stated_name or default_name, rf_events(blocks)
     shots = split_shots(blocks, all_events)
     if not (found := _imaging_shot(blocks, shots)):
         if len(shots) > 1:

@@ -16,7 +16,7 @@ import pypulseq
 
 from models.physics.encoding import Encoding
 from models.physics.protocol import Protocol, Pulse, UnsupportedSequenceError
-from tasks.protocols.pulseq.blocks import MAX_BLOCKS
+from tasks.protocols.pulseq.blocks import NAME_DEFINITION
 from tasks.protocols.pulseq.segments import (
     ACCELERATION,
     TICK,
@@ -28,6 +28,7 @@ from tasks.protocols.pulseq.segments import (
     pause,
     pulse_segment,
 )
+from tasks.protocols.pulseq.text import MAX_BLOCKS
 from tasks.protocols.settings import ScannerSettings
 
 CALIBRATION_LINES = 32
@@ -204,6 +205,7 @@ def write_pulseq(protocol: Protocol, settings: ScannerSettings) -> str:
     definitions = {
         "FOV": [*protocol.field_of_view, float(np.ptp(positions)) + protocol.slice_thickness],
         "Name": "moled",
+        NAME_DEFINITION: " ".join(protocol.name.split()),
         "SliceThickness": protocol.slice_thickness,
         "SliceGap": spacing - protocol.slice_thickness,
         "SlicePositions": positions.tolist(),
