@@ -60,7 +60,9 @@ def in_this_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Engines, "executor", lambda *_: inline)
         patch.setattr(Engines, "start_ray", lambda _: None)
-        patch.setattr("tasks.train.launch.launch", lambda job, *_: train(job, torch.device("cpu"), cores=2))
+        patch.setattr(
+            "tasks.train.launch.launch", lambda job, *_: train(job, torch.device("cpu"), torch.get_num_threads())
+        )
         yield
 
 
@@ -95,7 +97,7 @@ def study(tmp_path_factory):
 
     root = locate(tmp_path_factory.mktemp("study"))
     add_subject(root / "in", "1", 1)
-    train = {"recon": {"steps": 100, "preprocess": QUICK}, "mapping": {"steps": 60, "batch": 4}}
+    train = {"recon": {"steps": 100, "network": "compact", "preprocess": QUICK}, "mapping": {"steps": 60, "batch": 4}}
     simulate = {"protocol": PROTOCOL, "samples": 30, "heads": 3}
     with in_this_process():
         rows = run(root / "out", cohort=(root / "in").url, simulate=simulate, train=train, evaluate={})

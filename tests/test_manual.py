@@ -15,8 +15,8 @@ from tests.servers import REPOSITORY
 LIMITS = REPOSITORY / "docs/limits.md"
 INTRODUCTION = """# Limits of quality figures
 
-A result whose figure is past the first limit is [done with a doubt](outputs.md#three-outcomes), and one past the second
-fails. Sidecars give the figures under `Quality`. The limits are rules of thumb from a few sound scans and planted faults.
+A result whose figure is past the first limit is [done with a doubt](outputs.md#three-outcomes), and one past the
+second fails. Sidecars give the figures under `Quality`. The limits come from a few sound scans and planted faults.
 """
 
 
