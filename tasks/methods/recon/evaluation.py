@@ -13,7 +13,6 @@ from infra.storage import Location, locate
 from models.metrics import image_scores, robust_peak
 from models.networks.spec import RECON_NETWORKS
 from models.recon.lesions import measure_lesions
-from tasks.anatomy.masks import mask_on_exam
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import FullExams, Preparation, Wanted, after_preparing, preparations
 from tasks.cohort.scans import Exam
@@ -35,12 +34,15 @@ STRIPPED_FLOOR = 0.02
 
 
 class ScoreFigures(Figures):
+    """A reconstruction against its full scan, in `evaluate`."""
+
     gain_db: Annotated[float, Limit("the result gains little over zero-filling", 5, 1)]
+    """The PSNR in the brain is this much higher than that of zero-filling."""
     least_lesion_contrast: Annotated[
         float | None,
         Limit(f"a lesion over {SMALL_LESION_MM3} mm³ has all but vanished; see lesions-recon.tsv", 0.8, LEAST_KEPT),
     ] = None
-    """The least share of its contrast in the full scan that any such lesion keeps in the result."""
+    """Each such lesion keeps at least this share of its contrast in the full scan."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def test_cases(data: FullExams, bundle: Bundle[ReconCard], options: ReconEvaluat
 
 
 def _lesions(case: Case, exam: PreparedExam) -> np.ndarray:
+    from tasks.anatomy.masks import mask_on_exam  # It loads numba, which listing the cases must not wait for.
+
     if len(case.lesions) > 1:
         raise InputError(f"several lesion masks for one exam: {', '.join(map(str, case.lesions))}; give --lesions")
     return mask_on_exam(case.lesions[0], exam) if case.lesions else np.zeros(exam.description.shape, bool)

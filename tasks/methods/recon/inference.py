@@ -15,6 +15,8 @@ LEAST_T1_BENEFIT_DB = 0.1
 
 
 class ReconFigures(Figures):
+    """A reconstructed T2w."""
+
     t1_benefit_db: Annotated[
         float | None,
         Limit(
@@ -24,7 +26,7 @@ class ReconFigures(Figures):
             doubt=LEAST_T1_BENEFIT_DB,
         ),
     ] = None
-    """How much the T1w raised the PSNR in the self-test along the readout."""
+    """The T1w raised the PSNR by this much in the self-test along the readout."""
     t1_share: float | None = None
     """The share of the result that was made with the T1w. The rest was made without it."""
     relative_uncertainty: float | None = None
