@@ -21,13 +21,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 set_defaults()
-for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "PREFECT_API_URL", "RAY_ADDRESS"):
+for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "PREFECT_API_URL", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="test-access-key",
     AWS_SECRET_ACCESS_KEY="test-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Keeps Ray on loopback. It reads this on import, before any fixture.
 )
 
 

@@ -123,10 +123,6 @@ class Location(ABC):
     def modification_times(self, enter: FolderFilter) -> dict[str, float]:
         """Return the Unix times at which the files in this folder were written, by relative path."""
 
-    def modified_since(self, time: float, enter: FolderFilter) -> list[str]:
-        """Return the files in this folder that were written after a Unix time."""
-        return [path for path, written in self.modification_times(enter).items() if written > time]
-
     @abstractmethod
     def locked(self, waiting: Callable[[], None]) -> AbstractContextManager[LockCheck]:
         """Hold this file against other processes. `waiting` is called if one has it. A dead holder loses it."""

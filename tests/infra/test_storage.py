@@ -31,6 +31,11 @@ def test_a_folder_is_not_confused_with_a_longer_name(place):
     assert set(place.files()) == {"sub-1/deep/b", "sub-10/a"}
 
 
+def test_modification_times_are_unix_seconds(place):
+    (place / "sub-1/scan").write(b"x")
+    assert place.modification_times(lambda _: True) == {"sub-1/scan": pytest.approx(time.time(), abs=60)}
+
+
 def test_a_missing_file_is_named(place):
     with pytest.raises(InputError, match="absent"):
         (place / "absent").read()

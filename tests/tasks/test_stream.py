@@ -64,7 +64,7 @@ def write_exam(path, mask):
     """Each voxel of the T1w holds its slice, and each of the T2w its place within the slice."""
     level, row, column = np.indices(mask.shape, np.float32)
     arrays = {"t1": 2 * (level + 1), "t2": 4 * (row * mask.shape[2] + column + 1), "mask": mask}
-    attributes = {"affine": np.diag([3, 1, 2, 1]).tolist(), "levels": {"t1": 2, "fast": 4}}
+    attributes = {"affine": np.diag([3, 1, 2, 1])[[1, 2, 0, 3]].tolist(), "levels": {"t1": 2, "fast": 4}}
     for name, content in group_files("exam.zarr", arrays, attributes).items():
         locate(path / name).write(content)
     return locate(path / "exam.zarr")
