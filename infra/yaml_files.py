@@ -13,6 +13,8 @@ MAX_BYTES = 2**20
 MAX_VALUES = 500_000
 """A file may hold this many keys and values, counting an alias as all that it stands for."""
 MAX_DEPTH = 50
+_PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+")
+"""Text from a web page has no-break spaces where YAML needs plain ones: in indentation, and after punctuation."""
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?=[\s,}\0])")
 
 
@@ -74,7 +76,7 @@ class _Loader(yaml.BaseLoader):
 def read_yaml(location: Location) -> dict[str, Any]:
     """Read a YAML mapping whose scalars are all text or None. A mistake is refused with its line."""
     try:
-        content = yaml.load(read_text(location, MAX_BYTES), _Loader)
+        content = yaml.load(_PASTED_SPACES.sub(lambda gap: " " * len(gap[0]), read_text(location, MAX_BYTES)), _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise InputError(f"{location}, line {line}: {error.problem}") from None

@@ -1,5 +1,6 @@
 """What a scan's sidecars state about its acquisition."""
 
+import math
 from typing import Any, NamedTuple
 
 from infra.errors import InputError
@@ -45,7 +46,7 @@ def stated_echo_times(scan: Scan) -> list[float]:
     except (TypeError, ValueError):
         return []
     # BIDS asks for seconds, but no echo comes after two, so larger numbers are milliseconds.
-    return [time / 1000 if time > 2 else time for time in times] if all(time > 0 for time in times) else []
+    return [time / 1000 if time > 2 else time for time in times] if all(0 < time < math.inf for time in times) else []
 
 
 def stated_echo_time(scan: Scan) -> float | None:

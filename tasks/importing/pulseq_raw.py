@@ -84,13 +84,17 @@ class _RawScan:
             self._regridded(readouts, samples), self._ghost_phase(shot, layout, samples), readouts.directions
         )
 
-    def _calibration(self, layout: SliceLayout) -> np.ndarray:
-        """Return the longest run of neighbouring calibration lines, with shape (coils, readout, lines)."""
+    def _calibration(self, layout: SliceLayout, is_rising: bool) -> np.ndarray:
+        """Return the longest run of neighbouring calibration lines, with shape (coils, readout, lines).
+
+        Of a shot's trains, the first whose blips have the wanted direction is taken, since B0 distorts it alike.
+        """
         samples = min((round(np.ptp(shot.trains[0].k_read)) for shot in layout.calibration), default=0)
         lines = {}
         for shot in layout.calibration:
-            values = np.moveaxis(self._lines(shot.trains[0], shot, layout, samples), -1, 0)
-            lines.update(zip(shot.trains[0].lines.tolist(), values, strict=True))
+            train = max(shot.trains, key=lambda each: each.is_rising == is_rising)
+            values = np.moveaxis(self._lines(train, shot, layout, samples), -1, 0)
+            lines.update(zip(train.lines.tolist(), values, strict=True))
         indices = np.array(sorted(lines))
         run = max(np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1), key=len)
         if len(run) < MIN_CALIBRATION_LINES:
@@ -102,14 +106,16 @@ class _RawScan:
 
     def image(self, layout: SliceLayout, acceleration: int) -> np.ndarray:
         """Return one slice's complex images, with shape (trains, readout, phase)."""
-        trains, calibration = [], self._calibration(layout) if acceleration > 1 else None
+        trains = []
         for train, readouts in zip(self.protocol.trains, layout.imaging.trains, strict=True):
             lines = self._lines(readouts, layout.imaging, layout, train.samples)
             if len(lines) < acceleration:
                 raise InputError(f"{self.measurement.location}: {len(lines)} coil(s) cannot fill skipped lines")
             kspace = np.zeros((*lines.shape[:2], train.lines), complex)
             kspace[..., readouts.lines] = lines
-            trains.append(kspace if calibration is None else grappa(kspace, readouts.lines, calibration))
+            if acceleration > 1:
+                kspace = grappa(kspace, readouts.lines, self._calibration(layout, readouts.is_rising))
+            trains.append(kspace)
         return combined_image(trains, self.protocol.matrix)
 
 

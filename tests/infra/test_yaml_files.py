@@ -19,6 +19,10 @@ def test_aliases_and_tight_lists_are_read(tmp_path):
     assert found == {"a": ["17", "47"], "c": {"d": ["17", "47"], "e": "1", "f": "2,5"}}
 
 
+def test_no_break_spaces_from_a_web_page_count_as_spaces(tmp_path):
+    assert read(tmp_path, "a:\xa01\nb:\n\xa0\xa0-\xa0c\xa0d") == {"a": "1", "b": ["c\xa0d"]}
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

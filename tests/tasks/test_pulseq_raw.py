@@ -127,7 +127,7 @@ def test_the_trains_of_a_written_file_keep_their_order_and_their_direction(tmp_p
     (sequence := tmp_path / "written.seq").write_text(export_pulseq(protocol, ScannerSettings(slices=1))[0])
     images = imported(tmp_path, str(sequence), scanned(str(sequence), phantom, 4, delay=1e-6))[0]
     expected = to_image(np.pad(ideal(protocol, phantom), ((0, 0), (0, 0), (1, 1))))
-    assert max(distance(images[:, :, 0, train], expected[train]) for train in (0, 1)) < 0.06
+    assert max(distance(images[:, :, 0, train], expected[train]) for train in (0, 1)) < 0.03
 
 
 def test_the_whole_circle_gives_the_map_of_an_ideal_scan(tmp_path, no_cluster):

@@ -108,9 +108,15 @@ def read_content(blocks: Blocks) -> ShotContent:
 
 
 def _gradients(blocks: Blocks, events: list[RfEvent], trains: list[PlacedTrain]) -> tuple[Gradient, ...]:
-    """Turn each block's gradients outside the trains into one moment, which is split at the centre of a pulse."""
+    """Turn each block's gradients outside the trains into one moment, which is split at the centre of a pulse.
+
+    Around a readout that is left out, such as a navigator, all gradients from one event to the next become one.
+    """
     bounds = [time for placed in trains for time in (placed.train.start, placed.end)]
-    times = np.unique([*blocks.edges, *(event.pulse.time for event in events), *bounds])
+    marks = np.sort([*(event.pulse.time for event in events), *bounds])
+    with_readout = np.searchsorted(marks, blocks.edges[blocks.with_readout + 1])
+    left_out = np.intersect1d(with_readout, np.searchsorted(marks, blocks.edges[blocks.with_readout]))
+    times = np.union1d(marks, blocks.edges[~np.isin(np.searchsorted(marks, blocks.edges), left_out)])
     k = blocks.moments(times)
     k[np.searchsorted(times, bounds)] = [moment for placed in trains for moment in (placed.k_first, placed.k_last)]
     return tuple(

@@ -27,6 +27,11 @@ class Readouts:
     """The index of each readout's line of k-space."""
 
     @property
+    def is_rising(self) -> bool:
+        """Whether k_phase rises with time."""
+        return bool(self.numbers[-1] >= self.numbers[0])
+
+    @property
     def directions(self) -> np.ndarray:
         """For each readout, 1 where k rises along it and -1 where it falls."""
         return np.sign(self.k_read[:, -1] - self.k_read[:, 0])
@@ -79,14 +84,16 @@ class _Shot:
             trains.append(self._readouts(lines, centre, acquired if train.blip > 0 else train.lines - 1 - acquired))
         return ShotLayout(trains, self._navigators())
 
-    def calibration(self, lines: list[Line]) -> ShotLayout:
+    def _calibration_lines(self, lines: list[Line]) -> Readouts:
         """Place lines by the gradients since the latest pulse, so that those of several shots fit together."""
         pulse = max(event.pulse.time for event in self.content.events if event.index < lines[0].index)
         origin = self.content.blocks.moments(np.array(pulse))
         steps = np.array([line.centre[1] - origin[1] for line in lines]) * self.reading.protocol.field_of_view[1]
-        # Lines may lie at whole or at half steps.
-        indices = np.floor(steps + 0.25).astype(int)
-        return ShotLayout([self._readouts(lines, float(lines[0].k[:, 0].mean()), indices)], self._navigators())
+        indices = np.floor(steps + 0.25).astype(int)  # Lines may lie at whole or at half steps.
+        return self._readouts(lines, float(lines[0].k[:, 0].mean()), indices)
+
+    def calibration(self, trains: list[list[Line]]) -> ShotLayout:
+        return ShotLayout([self._calibration_lines(lines) for lines in trains], self._navigators())
 
 
 def _read(reading: Reading, shot: Shot) -> _Shot:
@@ -107,13 +114,13 @@ def _slice_layout(reading: Reading, position: float, repetition: int) -> SliceLa
     pattern, expected = _gradient_pattern(own.content), _gradient_pattern(reading.content)
     if pattern.shape != expected.shape or np.abs(pattern - expected).max() > 0.25 / max(reading.protocol.field_of_view):
         raise own.content.blocks.refusal(0, "this shot's gradients are not those of the protocol; see --repetition")
-    calibration = [own.calibration(lines) for lines in own.content.calibration_trains[:1]]
+    calibration = [own.calibration(own.content.calibration_trains)] if own.content.calibration_trains else []
     if reading.acceleration > 1 and not calibration:
         design = reading.imaging[0].design
         for shot in on_slice(reading.shots, position):
             if shot.samples and shot.design != design:
                 other = _read(reading, shot)
-                calibration.append(other.calibration(other.content.widest))
+                calibration.append(other.calibration(other.content.trains or [other.content.widest]))
     return SliceLayout(position, own.imaging(), calibration)
 
 

@@ -100,16 +100,21 @@ class _Writer:
         return [first, navigators, *rest] if self.shortfall(navigators, rest[0]) <= 0 else [first, *rest]
 
     def calibration_shot(self, position: float) -> list[Segment]:
-        """Return one excitation, navigators and a train of all the central lines."""
+        """Return one excitation, navigators, and a train of all the central lines for each direction of the blips.
+
+        B0 moves the image along with the blips, and GRAPPA needs calibration lines that are moved the same way.
+        """
         train = self.protocol.trains[0]
         lines, step = min(CALIBRATION_LINES, train.lines * 3 // 4), abs(train.blip)
-        excitation = next(pulse for pulse in self.protocol.pulses if not pulse.refocusing)
-        pulse = self._pulse(0, excitation, position)
-        k = self._k(excitation.time) - [0, lines // 2 * step, 0]
-        marks = labels(LIN=train.lines // 2 - lines // 2, NAV=False)
-        navigators = self._navigators(pulse)
-        calibration = self.readouts[0].segment("the calibration", 0, lines, step, k, marks)
-        return [pulse, navigators, self._soon_after(navigators, calibration)]
+        pulse = self._pulse(0, self.protocol.pulses[0], position)
+        segments = [pulse, self._navigators(pulse)]
+        for sign in sorted({int(np.sign(each.blip)) for each in self.protocol.trains}, reverse=True):
+            first = (lines - 1) * (sign < 0) - lines // 2
+            k = self._k(self.protocol.pulses[0].time) + np.array([0, first * step, 0])
+            marks = labels(LIN=train.lines // 2 + first, ECO=len(segments) - 2, NAV=False)
+            calibration = self.readouts[0].segment("the calibration", 0, lines, sign * step, k, marks)
+            segments.append(self._soon_after(segments[-1], calibration))
+        return segments
 
     def _lobe_centre(self, earlier: Segment, later: Segment) -> float:
         """Return the tick around which the protocol plays its in-plane gradients between two segments."""
