@@ -1,5 +1,7 @@
 """From a Pulseq file, through a simulated scanner and a raw file without counters or flags, to images and maps."""
 
+from pathlib import Path
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -14,12 +16,13 @@ from tasks.importing.settings import ImportSettings
 from tasks.importing.stage import import_scan
 from tasks.protocols.exporting import export_pulseq
 from tasks.protocols.loading import load_protocol, read_protocol
+from tasks.protocols.names import BUILT_IN_PROTOCOLS
 from tasks.protocols.pulseq.playing import play_file
 from tasks.protocols.settings import ScannerSettings
 from tests.cohorts import run
 from tests.mapping.scans import mapped, tissue, values_of, voxels
 from tests.raw_files import RawFile, bit, coil_fields, raw_file
-from tests.sequences import WAYS, write_moled
+from tests.sequences import WAYS, Writer, write_moled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Definition FOV")
 XML = raw_file(np.ones((1, 4, 4))).xml
@@ -114,6 +117,13 @@ def test_slices_are_sorted_and_repetitions_and_noise_scans_told_apart(tmp_path):
         imported(tmp_path, "se-moled", readouts)
 
 
+def test_a_shot_with_reversed_blips_is_not_imported_as_the_protocols(tmp_path, monkeypatch):
+    signs, lines = iter([-1, 1, 1]), Writer.lines
+    monkeypatch.setattr(Writer, "lines", lambda writer, count, blip, acquire: lines(writer, count, blip * next(signs)))
+    with pytest.raises(InputError, match="block 1: this shot's gradients are not those of the protocol"):
+        imported(tmp_path, write_moled(tmp_path / "moled.seq", repetitions=3), [np.ones((1, 32))] * 96)
+
+
 def test_skipped_lines_without_calibration_are_refused(tmp_path):
     sequence = write_moled(tmp_path / "moled.seq", acceleration=2)
     with pytest.raises(InputError, match="GRAPPA needs 8 neighbouring calibration lines"):
@@ -121,7 +131,9 @@ def test_skipped_lines_without_calibration_are_refused(tmp_path):
 
 
 def test_the_trains_of_a_written_file_keep_their_order_and_their_direction(tmp_path):
-    protocol, x, y = load_protocol("mqmoled"), *np.ogrid[-1:1:128j, -1:1:128j]
+    oblong = Path(BUILT_IN_PROTOCOLS["mqmoled"]).read_text().replace("fov_mm: 220", "fov_mm: [260, 200]")
+    (tmp_path / "oblong.yaml").write_text(oblong)
+    protocol, x, y = load_protocol(str(tmp_path / "oblong.yaml")), *np.ogrid[-1:1:128j, -1:1:128j]
     m0 = np.exp(-((((x - 0.1) / 0.2) ** 2 + ((y - 0.2) / 0.2) ** 2) ** 2))
     phantom = Phantom(m0 * (m0 > 0.01), 1.0, 0.05, 0.1, b0=30.0)
     (sequence := tmp_path / "written.seq").write_text(export_pulseq(protocol, ScannerSettings(slices=1))[0])

@@ -187,6 +187,50 @@ def test_calibration_lines_may_follow_a_train_and_not_interrupt_it(tmp_path, mon
         assert "- Left out 12 closely spaced lines, taken for calibration." in describe(read_protocol(path))
 
 
+def test_blips_that_straddle_the_lines_give_the_same_echoes(tmp_path, monkeypatch, plain):
+    """Pulseq's own ramp-sampled EPI plays half of each blip on either side of a block's edge."""
+
+    def lines(writer, count, blip, acquire):
+        peak, read = blip / 0.22 / 5e-5, pp.make_trapezoid("x", area=writer.area, duration=1e-3, rise_time=2e-4)
+        for line in range(count):
+            corners = {
+                "times": np.array([0, 5e-5, 9.5e-4, 1e-3]),
+                "amplitudes": np.array([line > 0, 0, 0, line < 31]) * peak,
+            }
+            adc = pp.make_adc(80, duration=9.6e-4, delay=2e-5)
+            writer.add(pp.scale_grad(read, (-1) ** line), adc, pp.make_extended_trapezoid("y", **corners))
+
+    monkeypatch.setattr(Writer, "lines", lines)
+    protocol = load_protocol(write_moled(tmp_path / "moled.seq", ramps=True))
+    assert protocol.matrix == (32, 32)
+    ours, theirs = (
+        [(*e.position, 1e3 * e.echo_time) for e in main_echoes(each)] for each in (protocol, plain.protocol)
+    )
+    assert np.allclose(ours, theirs, atol=0.2)
+
+
+@pytest.mark.parametrize(("version", "extension"), [("2\nrevision 1", ""), ("3\nrevision 1", " 0")])
+def test_an_old_file_with_delay_events_and_a_shape_that_did_not_compress_is_read(tmp_path, version, extension):
+    lines = [f"0 0 {3 + line % 2} 0 0 1" if part else "0 0 0 5 0 0" for line in range(8) for part in (1, 0)]
+    rows = enumerate(["0 1 0 0 0 0", "1 0 1 2 0 0", *lines], 1)
+    sections = {
+        "VERSION": f"major 1\nminor {version}",
+        "BLOCKS": "\n".join(f"{number} {row}{extension}" for number, row in rows),
+        "RF": "1 50000 1 2 0 0 0",
+        "TRAP": "1 -27500 100 900 100 0\n2 -20000 100 900 100 0\n3 100000 100 400 100 0\n4 -100000 100 400 100 0\n"
+        "5 50000 100 0 100 0",
+        "ADC": "1 8 50000 100 0 0",
+        "DELAYS": "1 5000",
+        # Old shapes hold differences, so this pulse has the samples 0.25, 1, 0.5 and 0.25.
+        "SHAPES": "\nshape_id 1\nnum_samples 4\n0.25\n0.75\n-0.5\n-0.25\n\nshape_id 2\nnum_samples 4\n0\n0\n2",
+    }
+    (tmp_path / "old.seq").write_text("".join(f"[{name}]\n{rows}\n\n" for name, rows in sections.items()))
+    protocol = load_protocol(str(tmp_path / "old.seq"))
+    ((pulse,), (echo,)) = protocol.pulses, main_echoes(protocol)
+    assert pulse.flip == pytest.approx(2 * np.pi * 50000 * 2e-6) and protocol.field_of_view == pytest.approx((0.2, 0.2))
+    assert echo.position == pytest.approx((0, 0), abs=1e-6) and echo.echo_time == pytest.approx(8.53e-3, abs=1e-5)
+
+
 DAMAGES = {
     "empty": lambda text: "",
     "cut short": lambda text: text[: len(text) // 2],
@@ -199,6 +243,7 @@ DAMAGES = {
     "a billion samples": lambda text: re.sub(r"(\[ADC\]\n1) 32", r"\1 1000000000", text),
     "a huge shape": lambda text: text.replace("num_samples 2000", "num_samples 2000000000"),
     "a huge run in a shape": lambda text: re.sub(r"(num_samples 2000\n)", r"\g<1>0\n0\n9000000000\n", text),
+    "too many pulses": lambda text: text.replace("[BLOCKS]\n", "[BLOCKS]\n" + "1 214 1 0 0 1 0 0\n" * 5000),
     "too many blocks": lambda text: text.replace("[BLOCKS]\n", "[BLOCKS]\n" + "1 1 0 0 0 0 0 0\n" * 60_000),
 }
 

@@ -54,7 +54,12 @@ def test_labels_number_the_lines_that_the_gradients_reach(tmp_path):
     k = sequence.calculate_kspace()[0].reshape(3, len(labels["LIN"]), -1)
     assert np.array_equal(labels["REV"], k[0, :, 0] > k[0, :, -1])
     assert [int(number) for number in labels["SLC"][labels["NAV"] == 1][::3]] == [0, 2, 1, 0, 2, 1]
-    for is_calibration, train, lines in ((1, 0, range(47, 79)), (1, 1, range(78, 46, -1)), (0, 0, range(0, 126, 2)), (0, 1, range(125, 0, -2))):
+    for is_calibration, train, lines in (
+        (1, 0, range(47, 79)),
+        (1, 1, range(78, 46, -1)),
+        (0, 0, range(0, 126, 2)),
+        (0, 1, range(125, 0, -2)),
+    ):
         chosen = (labels["SLC"] == 1) & (labels["NAV"] == 0) & (labels["REF"] == is_calibration)
         chosen &= labels["ECO"] == train
         assert labels["LIN"][chosen].tolist() == list(lines)
