@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from infra.errors import InputError
 from infra.storage import locate
-from infra.tables import read_text
 from infra.yaml_files import read_yaml
 from models.physics.echoes import echoes
 from models.physics.protocol import Protocol, UnsupportedSequenceError
 from tasks.protocols.described import ProtocolFile, build_protocol
 from tasks.protocols.names import BUILT_IN_PROTOCOLS, is_pulseq
+from tasks.protocols.pulseq.text import read_pulseq_text
 from tasks.settings import validated
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def read_protocol(source: str) -> LoadedProtocol:
         if is_pulseq(source):
             from tasks.protocols.pulseq.reading import read_pulseq  # Importing pypulseq takes about a second.
 
-            reading = read_pulseq(read_text(location), name.stem)
+            reading = read_pulseq(read_pulseq_text(location), name.stem)
             protocol = reading.protocol
         else:
             protocol = build_protocol(validated(ProtocolFile, read_yaml(location), location), name.stem)

@@ -9,11 +9,11 @@ import numpy as np
 
 from infra.errors import InputError
 from infra.storage import Location, locate
-from infra.tables import read_text
 from models.physics.protocol import Protocol, UnsupportedSequenceError
 from models.physics.signal import Phantom, simulate
 from tasks.protocols.loading import load_protocol
 from tasks.protocols.names import is_pulseq
+from tasks.protocols.pulseq.text import read_pulseq_text
 
 MAX_SIDE = 4096
 _REQUIRED, _OPTIONAL = ("m0", "t1", "t2"), ("t2_prime", "b0", "b1")
@@ -60,7 +60,7 @@ def signal_of(protocol: str | Protocol, phantom: Phantom, exact: bool = False) -
         if isinstance(protocol, str) and is_pulseq(protocol):
             from tasks.protocols.pulseq.playing import raw_signal
 
-            lines = raw_signal(read_text(locate(protocol)), phantom, exact)
+            lines = raw_signal(read_pulseq_text(locate(protocol)), phantom, exact)
         else:
             shot = load_protocol(protocol) if isinstance(protocol, str) else protocol
             lines = [line for train in simulate(shot, phantom, exact=exact) for line in train]

@@ -244,6 +244,10 @@ DAMAGES = {
     "a huge shape": lambda text: text.replace("num_samples 2000", "num_samples 2000000000"),
     "a huge run in a shape": lambda text: re.sub(r"(num_samples 2000\n)", r"\g<1>0\n0\n9000000000\n", text),
     "too many pulses": lambda text: text.replace("[BLOCKS]\n", "[BLOCKS]\n" + "1 214 1 0 0 1 0 0\n" * 5000),
+    "an endless line": lambda text: text.replace("[BLOCKS]\n", "[BLOCKS]\n" + "1 " * 5_000_000),
+    "too many readouts": lambda text: text.replace(
+        "\n\n# Format of RF", "".join(f"\n{n} 80 0 0 0 0 1 0" for n in range(999, 9999)) + "\n\n#"
+    ),
     "too many blocks": lambda text: text.replace("[BLOCKS]\n", "[BLOCKS]\n" + "1 1 0 0 0 0 0 0\n" * 60_000),
 }
 

@@ -31,7 +31,7 @@ def _parsing() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
-        cause = f"event or shape {error} is missing" if isinstance(error, KeyError) else f"{error!s:.200}"
+        cause = f"event or shape {error.args[0]} is missing" if isinstance(error, KeyError) else f"{error!s:.200}"
         raise UnsupportedSequenceError(f"not a readable Pulseq file: {cause}") from None
 
 

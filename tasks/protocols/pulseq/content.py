@@ -20,6 +20,7 @@ from tasks.protocols.pulseq.readouts import (
 )
 from tasks.protocols.pulseq.shots import SLICE_TOLERANCE
 
+MAX_TRAINS = 256
 DEFAULT_THICKNESS = 4e-3
 MAX_THICKNESS = 0.02
 """A third FOV value larger than this many metres is that of a stack of slices."""
@@ -44,7 +45,7 @@ class ShotContent:
     def _calibrates(self, train: list[Line]) -> bool:
         return abs(blip_of(train)) < 0.9 * self.blip and extent_of(train) < 0.9 * extent_of(self.widest)
 
-    @property
+    @cached_property
     def trains(self) -> list[list[Line]]:
         """The trains that give images."""
         return [group for group in self.groups if len(group) > 1 and not self._calibrates(group)]

@@ -8,7 +8,7 @@ from models.physics.playback import PlayedPulse, play
 from models.physics.protocol import UnsupportedSequenceError
 from models.physics.signal import Phantom, simulate
 from tasks.protocols.pulseq.blocks import Blocks, parse_blocks
-from tasks.protocols.pulseq.content import read_content
+from tasks.protocols.pulseq.content import MAX_TRAINS, read_content
 from tasks.protocols.pulseq.pulses import require_hard_pulse, rf_events
 from tasks.protocols.pulseq.readouts import read_lines
 from tasks.protocols.pulseq.shots import SLICE_TOLERANCE, on_slice, slice_positions, split_shots
@@ -52,6 +52,6 @@ def raw_signal(text: str, phantom: Phantom, exact: bool) -> list[np.ndarray]:
     content = read_content(blocks)
     is_even = all(line.is_even and line.length for group in content.groups for line in group)
     saturates = any(event.use == "saturation" for event in content.events)
-    if saturates or not is_even or len(split_shots(blocks, content.events)) > 1:
+    if saturates or not is_even or len(content.groups) > MAX_TRAINS or len(split_shots(blocks, content.events)) > 1:
         return play_file(blocks, phantom)
     return [line for train in simulate(content.as_played(""), phantom, exact=exact) for line in train]

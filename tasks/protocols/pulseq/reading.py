@@ -12,12 +12,13 @@ from itertools import pairwise
 from models.physics.protocol import Protocol, UnsupportedSequenceError
 from tasks.protocols.pulseq import readouts
 from tasks.protocols.pulseq.blocks import Blocks, parse_blocks
-from tasks.protocols.pulseq.content import ShotContent, read_content
+from tasks.protocols.pulseq.content import MAX_TRAINS, ShotContent, read_content
 from tasks.protocols.pulseq.pulses import RfEvent, rf_events
 from tasks.protocols.pulseq.shots import SLICE_TOLERANCE, Shot, most_central, slice_positions, split_shots
 
 MAX_DESIGNS = 8
 """At most this many different shots are compared to find the one that gives the image."""
+MAX_SHOT_PULSES, MAX_SHOT_READOUTS = 128, 2048
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,10 @@ def _imaging_shot(blocks: Blocks, shots: list[Shot]) -> tuple[list[Shot], ShotCo
         designs[shot.design].append(shot)
     if len(designs) > MAX_DESIGNS:
         raise UnsupportedSequenceError(f"it has {len(designs)} different shots; write one of them to a file of its own")
-    candidates = []
+    candidates, is_whole = [], len(shots) == 1 and shots[0].readouts == len(blocks.with_readout)
     for alike in designs.values():
         shot = most_central(alike)
-        content = read_content(blocks if len(shots) == 1 else blocks.between(shot.start, shot.stop))
+        content = read_content(blocks if is_whole else blocks.between(shot.start, shot.stop))
         candidates += [(alike, content)] if content.trains else []
     for measure in (lambda content: readouts.extent_of(content.widest), lambda content: content.blip):
         best = max((measure(content) for _, content in candidates), default=0)
@@ -115,12 +116,20 @@ def read_pulseq(text: str, default_name: str) -> Reading:
     blocks = parse_blocks(text)
     name, all_events = blocks.stated_name or default_name, rf_events(blocks)
     shots = split_shots(blocks, all_events)
+    for shot in shots:
+        if len(shot.events) > MAX_SHOT_PULSES or shot.readouts > MAX_SHOT_READOUTS:
+            limits = f"{MAX_SHOT_PULSES} pulses or {MAX_SHOT_READOUTS:,} readouts"
+            raise blocks.refusal(shot.start, f"the shot that starts here has more than the limit of {limits}")
     if not (found := _imaging_shot(blocks, shots)):
         if len(shots) > 1:
             raise blocks.refusal(shots[1].start, "a second shot starts here, and no shot has an EPI train")
+        if len(blocks.with_readout) > MAX_TRAINS:
+            raise UnsupportedSequenceError(f"it has no EPI train, and more than the limit of {MAX_TRAINS} readouts")
         content = read_content(blocks)
         return Reading(blocks, all_events, shots, [], content, 1, content.as_played(name))
     imaging, content = found
+    if len(content.trains) > MAX_TRAINS:
+        raise content.blocks.refusal(0, f"the shot that starts here has more than the limit of {MAX_TRAINS} trains")
     events = _modelled_pulses(content)
     _require_regular_trains(content, events)
     acceleration, width = _acceleration(content), content.field_of_view[0]

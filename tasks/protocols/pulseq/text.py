@@ -2,9 +2,13 @@
 
 import re
 
+from infra.storage import Location
+from infra.tables import read_text
 from models.physics.protocol import UnsupportedSequenceError
 
+MAX_BYTES = 16 * 2**20
 MAX_LINES = 600_000
+MAX_LINE_LENGTH = 10_000
 MAX_BLOCKS = 50_000
 MAX_EVENTS = 20_000
 MAX_PULSES = 4000
@@ -12,10 +16,15 @@ MAX_SHAPE_SAMPLES = 500_000
 """All the shapes of a file may hold this many samples together."""
 MAX_PLAYED_SAMPLES = {"RF": 20_000_000, "GRADIENTS": 3_000_000}
 """The blocks of a file may play this many samples of shaped pulses, and of shaped gradients."""
+_BLOCK_COLUMNS = 8
 _RF_COLUMNS, _GRADIENT_COLUMNS = slice(2, 3), slice(3, 6)
 _SHAPE = re.compile(r"shape_id +(\d{1,9})\nnum_samples +(\d+)\n((?:[-+.\d].*\n)*)")
 _EMPTY_RUN = "98765.5\n98765.5\n-2\n"
 """In a compressed shape, a value that is given twice is followed by the length of its run less two."""
+
+
+def read_pulseq_text(location: Location) -> str:
+    return read_text(location, MAX_BYTES)
 
 
 def _require_at_most(count: float, limit: int, what: str) -> None:
@@ -24,13 +33,16 @@ def _require_at_most(count: float, limit: int, what: str) -> None:
 
 
 def _rows(text: str, section: str) -> list[list[str]]:
+    """Return the first cells of each row of a section. All that follows them is one more."""
     tables = "".join(re.findall(rf"(?m)^\[{section}\]\n([^[]*)", text))
-    return [line.split() for line in re.findall(r"(?m)^\d.{0,300}", tables)]
+    return [line.split(maxsplit=_BLOCK_COLUMNS) for line in re.findall(r"(?m)^\d.*", tables)]
 
 
 def _require_within_limits(text: str, minor: int) -> None:
     if not (blocks := _rows(text, "BLOCKS")):
         raise UnsupportedSequenceError("not a Pulseq file: it lists no [BLOCKS]")
+    if max(map(len, blocks)) > _BLOCK_COLUMNS:
+        raise UnsupportedSequenceError(f"not a readable Pulseq file: a block has over {_BLOCK_COLUMNS} columns")
     shapes = _SHAPE.findall(text)
     sizes = {number: float(samples) for number, samples, _ in shapes}
     _require_at_most(len(blocks), MAX_BLOCKS, "blocks")
@@ -49,8 +61,11 @@ def _require_within_limits(text: str, minor: int) -> None:
 def prepared(text: str) -> str:
     """Return the text as pypulseq can read it, and refuse a file that is too large."""
     _require_at_most(text.count("\n"), MAX_LINES, "lines")
+    lines = [line.strip() for line in text.split("\n")]
+    if max(map(len, lines)) > MAX_LINE_LENGTH:
+        raise UnsupportedSequenceError(f"not a Pulseq file: a line has over {MAX_LINE_LENGTH:,} characters")
     # pypulseq's reader needs the final blank line, and searches for it without end otherwise.
-    text = "\n".join(line.strip() for line in text.split("\n")) + "\n\n"
+    text = "\n".join(lines) + "\n\n"
     version = re.search(r"(?m)^\[VERSION\]\nmajor +(\d{1,3})\nminor +(\d{1,3})$", text)
     if not version:
         raise UnsupportedSequenceError("not a Pulseq file: it states no [VERSION]")
