@@ -110,11 +110,14 @@ def _lesion_figures(images: dict[str, np.ndarray], truth: Path, mask: Path, cove
     full, lesions = _voxels(truth).T, _voxels(mask).T > 0
     spacing_mm = np.array(nib.load(truth).header.get_zooms()[::-1])
     found = measure_lesions({name: each.T for name, each in images.items()}, full, lesions, full > 0, spacing_mm)
-    shares = [each.kept["result"] / each.kept["fast"] for each in found if each.kept and each.volume_mm3 > 30]
+    kept = [(each.kept["result"], each.kept["fast"]) for each in found if each.kept and each.volume_mm3 > 30]
+    shares = [result / fast for result, fast in kept if fast > 0]  # Ringing can turn a faint lesion's contrast over.
     return {
         "lesion_coverage": float(covered.T[lesions].mean()),
-        "lesions_over_30_mm3": len(shares),
+        "lesions_over_30_mm3": len(kept),
+        "under_90_percent": sum(result < 0.9 * fast for result, fast in kept),
         "least_and_median_share": [min(shares), float(np.median(shares))],
+        "least_kept": min(kept)[0],
     }
 
 

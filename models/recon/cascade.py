@@ -44,7 +44,7 @@ def local_regression(fast: Tensor, blurred_t1: Tensor) -> tuple[Tensor, Tensor]:
 
 class Cascade(nn.Module):
     calibration: Tensor
-    """The factor on the half-widths that made them cover 90% of the validation data."""
+    """The factor on the half-widths that made them cover 90% of the brain at the end of the training."""
 
     def __init__(self, network: NetworkSpec, slices: int) -> None:
         super().__init__()

@@ -19,11 +19,13 @@ from tasks.cohort.discovery import discover
 from tasks.methods.bundle import bundle_files, open_bundle
 from tasks.methods.options import EvaluateSettings, InferSettings
 from tasks.methods.recon.card import ReconCard
+from tasks.methods.recon.inference import reconstruct_exam
 from tasks.methods.recon.method import METHOD
 from tasks.methods.recon.settings import ReconSettings
 from tasks.methods.recon.training import ReconTask
 from tasks.runner.items import Item, Selection
 from tasks.trainer.checkpoint import to_safetensors
+from tasks.trainer.stream import Share
 from tests.cohorts import QUICK, add_subject, anat, head, images, save
 from tests.models.test_recon import nested_labels
 
@@ -119,20 +121,26 @@ def test_validation_scores_every_exam_as_users_get_it(data, stored_exam, tmp_pat
     assert len(seen) == 13 and scores["validation_gain_db"] == pytest.approx(gain, abs=1e-3)
 
 
-def test_intervals_are_calibrated_on_the_last_fifth_of_the_label_maps(data, stored_exam, tmp_path):
+def test_the_last_fifth_of_the_label_maps_is_for_validation(data, stored_exam, tmp_path):
     labels = nested_labels()
     labels[32:][np.isin(labels[32:], (2, 3))] += 39  # The right hemisphere's numbers.
     for number in range(5):
         save(locate(tmp_path / f"{number}.nii"), labels, np.eye(4))
     card, task = planned(data, stored_exam, label_maps=str(tmp_path), batch=2)
     assert (card.training.label_maps, [each.name for each in task.validation_label_maps]) == (4, ["4.nii"])
-    factors = []
-    for start in (0.1, 10.0):  # The calibrated width does not depend on the one that it starts from.
-        model = untrained(tmp_path / "model").load()
-        model.calibration = torch.tensor(start)
-        task.calibrate(model)
-        factors.append(float(model.calibration))
-    assert factors[0] == pytest.approx(factors[1], rel=1e-3) and 0.5 < factors[0] < 8
+    (phase,) = task.phases(untrained(tmp_path / "model").load(), Share(0, 3))
+    painted = phase.batches(0, np.random.default_rng(0))[1][:, 1] == 1  # The exam has voxels of 2.2 mm.
+    assert painted.sum() == 1 and (phase.validation(0, np.random.default_rng(0))[1][:, 1] == 1).all()
+
+
+@pytest.mark.parametrize("start", [0.1, 10.0])
+def test_calibrated_intervals_cover_nine_tenths_of_the_brain(start, stored_exam, tmp_path):
+    model, exam = untrained(tmp_path).load(), PreparedExam.open(stored_exam)
+    model.calibration = torch.tensor(start)
+    ReconTask(ReconSettings(), SETTINGS, (), (stored_exam,)).calibrate(model)
+    result = reconstruct_exam(model, exam, True)
+    covered = np.abs(result.image - exam.read("t2") * exam.read("gain")) <= result.half_width
+    assert covered[exam.read("mask")].mean() == pytest.approx(0.9, abs=0.01)
 
 
 def test_scores_give_the_coverage_and_every_lesion(data, stored_exam, tmp_path):

@@ -29,6 +29,11 @@ RATIO_SPREAD = (0.85, 1.1)
 """A network for one ratio is trained within these factors of it, since a number of lines is whole."""
 DECOY_SHARE = 1 / 6
 PAINTED_SHARE = 1 / 3
+CALIBRATION_EXAMS = 8
+CALIBRATION_VOXELS = 20_000
+"""Each exam weighs in with this many voxels, whatever its resolution."""
+REMOVED_NOISE = 0.85
+"""Intervals are for a full scan with its noise. A denoised T2w errs alike once it gets this share of its noise back."""
 
 
 def _mixed_crops(sources: list[Crops], step: int, rng: np.random.Generator) -> Batch:
@@ -59,12 +64,6 @@ class ReconTask:
             sources.append(ExamCrops(exams, depth, replace(share, batch=share.batch - painted)))
         return partial(_mixed_crops, sources)
 
-    def _validation_batches(self, share: Share) -> tuple[Batches | None, int]:
-        """Return the batches of all held-out exams and label maps, and their number."""
-        held_out = len(self.validation) + len(self.validation_label_maps)
-        batches = self._batches(self.validation, self.validation_label_maps, share.for_validation(held_out))
-        return batches if held_out else None, share.validation_steps(held_out)
-
     def _patches(
         self, any_ratio: bool, batch: Batch, rng: np.random.Generator, generator: torch.Generator
     ) -> tuple[Patches, Sampling]:
@@ -79,7 +78,8 @@ class ReconTask:
         return t1, t2, Sampling.at_ratio(t2.shape, self.preprocess.ratio, self.preprocess.box)
 
     def phases(self, model: ReconModel, share: Share) -> list[Phase]:
-        validation, validation_steps = self._validation_batches(share)
+        held_out = len(self.validation) + len(self.validation_label_maps)
+        validation = self._batches(self.validation, self.validation_label_maps, share.for_validation(held_out))
         augments = self.settings.augment
         phase = Phase(
             name="reconstruction",
@@ -87,25 +87,24 @@ class ReconTask:
             objective=PatchLoss(model, self.settings.caution) if augments else SliceLoss(model),
             batches=self._batches(self.training, self.label_maps, share),
             augment=partial(self._patches, isinstance(model, Cascade)) if augments else self._mirrored_slices,
-            validation=validation,
-            validation_steps=validation_steps,
+            validation=validation if held_out else None,
+            validation_steps=share.validation_steps(held_out),
         )
         return [phase]
 
-    @torch.no_grad()
     def calibrate(self, model: ReconModel) -> None:
-        """Scale the intervals so that they cover 90% of the brain in held-out patches, if there are any."""
-        batches, steps = self._validation_batches(Share(self.settings.seed, self.settings.batch))
-        if not isinstance(model, Cascade) or batches is None:
+        """Scale the intervals to cover 90% of the brain in the held-out exams, or else in some training exams."""
+        if not isinstance(model, Cascade):
             return
-        needed = []
-        for step in range(steps):
-            rng, generator = np.random.default_rng(step), torch.Generator(model.device).manual_seed(step)
-            batch = [each.to(model.device) for each in batches(step, rng)]
-            patches, sampling = self._patches(True, batch, rng, generator)
-            image, half_width = model(patches.t1[: len(patches.fast)], patches.fast, sampling)
-            needed.append(((image - patches.noisy_t2).abs() / half_width)[patches.brain > 0][::5].cpu().numpy())
-        model.calibration *= float(np.quantile(np.concatenate(needed), COVERAGE))
+        needed, rng = [], np.random.default_rng(0)
+        for exam in map(PreparedExam.open, self.validation or self.training[:CALIBRATION_EXAMS]):
+            result, brain = reconstruct_exam(model, exam, self.preprocess.recipe == "default"), exam.read("mask")
+            assert result.half_width is not None
+            truth = (exam.read("t2") * exam.read("gain"))[brain]
+            truth += rng.normal(0, REMOVED_NOISE * (exam.figures.T2w_noise or 0) * np.median(truth), len(truth))
+            ratios = np.abs(result.image[brain] - truth) / result.half_width[brain].clip(1e-30)
+            needed.append(rng.choice(ratios, CALIBRATION_VOXELS))
+        model.calibration *= float(np.quantile(needed, COVERAGE))
 
     def assess(self, model: ReconModel) -> Assessment:
         """Reconstruct every held-out exam as `infer` does, or one training exam if none is held out."""
