@@ -206,10 +206,11 @@ class Session(RuleBasedStateMachine):
 
 def test_no_sequence_of_commands_edits_and_kills_loses_a_file(place, tmp_path):
     bucket, models = None if isinstance(place, DiskLocation) else place, ["se-moled", other_model(locate(tmp_path))]
-    deadline = time.monotonic() + 60 * float(os.getenv("QUICKMRI_TEST_MINUTES", 0))
+    minutes = float(os.getenv("QUICKMRI_TEST_MINUTES", 0))
+    deadline = time.monotonic() + 60 * minutes
     size = settings(max_examples=2 if bucket else 8, stateful_step_count=25, derandomize=False, phases=[Phase.generate])
     with stand_ins():
-        for number in count():
+        for number in count(int(time.time()) if minutes else 0):
             run_state_machine_as_test(seed(number)(lambda: Session(bucket, models)), settings=size)
             if time.monotonic() > deadline:
                 break

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from infra.errors import InputError
 from infra.storage import locate
 from infra.tables import read_table
 from models.metrics import image_scores, psnr
@@ -53,8 +52,9 @@ def test_validation_holds_out_whole_subjects(cohort, tmp_path):
     card = (out / "recon/model/bundle.json").read_json()
     assert (card["training"]["exams"], card["training"]["validation_exams"]) == (2, 1)
     assert abs(card["scores"]["validation_gain_db"]) < 1
-    with pytest.raises(InputError, match="leaves none"):
-        run(out, cohort=cohort.url, train={"recon": section | {"validation_subjects": 3}})
+    rows = run(out, cohort=cohort.url, train={"recon": section | {"validation_subjects": 3, "overwrite": True}})
+    assert exit_code(rows) == 2 and "leaves none" in rows[-1].reason
+    assert (out / "recon/model/bundle.json").read_json() == card
 
 
 def test_a_box_model_takes_box_scans_and_refuses_lines(cohort, tmp_path):
@@ -63,7 +63,10 @@ def test_a_box_model_takes_box_scans_and_refuses_lines(cohort, tmp_path):
     root, section = locate(tmp_path), {"steps": 1, "batch": 1, "preprocess": QUICK | {"box": True}}
     for label in ("box", "lines"):
         add_subject(root / "in", label, 2, fast=True)
-    save(anat(root / "in", "box", "acq-fast_T2w.nii.gz"), Sampling.central((96, 80), 27, 33).zero_filled(images(2)[1].T).T)
+    save(
+        anat(root / "in", "box", "acq-fast_T2w.nii.gz"),
+        Sampling.central((96, 80), 27, 33).zero_filled(images(2)[1].T).T,
+    )
     rows = run(
         root / "out",
         cohort=cohort.url,

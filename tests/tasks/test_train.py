@@ -82,4 +82,4 @@ def test_scores_stand_beside_their_baselines(study):
         and recon["network"]["trained_on"] == "True"
     )
     maps = read_table(study / "out/evaluation/scores-mapping.tsv")
-    assert [(row["method"], row["samples"]) for row in maps] == [("network", "10"), ("echo-fit", "10")]
+    assert [(row["method"], row["samples"]) for row in maps] == [("network", "30"), ("echo-fit", "30")]
