@@ -18,13 +18,26 @@ from tasks.protocols.loading import load_protocol
 from tests.cohorts import QUICK, add_subject, anat, load, save
 from tests.servers import BIN, eventually, free_port
 
-# What a stage leaves in the work area once it is under way, and has more to do.
+# What a stage leaves in OUT once it is under way, and has more to do.
 SIGNS = {
-    "preprocess": "records/preprocess",
-    "simulate": "records/simulate",
-    "train": "training/",
-    "infer": "records/infer",
+    "preprocess": "work/.quickmri/records/preprocess",
+    "train": "work/training/",
+    "simulate": "simulated/samples.zarr/kspace/c/",
+    "infer": ".quickmri/records/infer",
 }
+ON_CLUSTERS = {"RAY_ADDRESS": "local"}
+"""The study is so small that it would otherwise run in plain processes."""
+
+_PATIENT_DASHBOARD = {
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "300",
+}
+
+
+def add_moled_slice(cohort, label):
+    scan, _, affine = moled_exam(2, load_protocol("se-moled"), 1)
+    save(anat(cohort, label, "acq-moled_T2w.nii"), scan, affine)
+    anat(cohort, label, "acq-moled_T2w.json").write_json({"MOLEDProtocol": "se-moled", "SliceThickness": 4})
 
 
 def _as_in_a_terminal():
@@ -38,10 +51,9 @@ class Study:
     folder: object
 
     def __post_init__(self):
-        scans, _, affine = moled_exam(2, load_protocol("se-moled"), 1)
         for label in "123":
             add_subject(self.root / "in", label, 1)
-            save(anat(self.root / "in", label, "acq-moled_T2w.nii"), scans, affine)
+            add_moled_slice(self.root / "in", label)
         self.out = self.root / "out"
 
     @property
@@ -52,7 +64,7 @@ class Study:
             "workers": 2,
             "preprocess": QUICK,
             "simulate": {"protocol": "se-moled", "samples": 110, "heads": 2},
-            "train": {"recon": {"steps": 40, "batch": 2}, "mapping": {"steps": 4, "batch": 2}},
+            "train": {"recon": {"steps": 20, "batch": 2, "network": "compact"}, "mapping": {"steps": 4, "batch": 2}},
             "infer": {"protocol": "se-moled", "retrospective": True},
         }
         (self.root / "run.yaml").write(json.dumps(config).encode())
@@ -72,9 +84,7 @@ class Study:
 
     def reach(self, stage, process):
         def under_way():
-            return process.poll() is not None or any(
-                path.startswith(SIGNS[stage]) for path in (self.out / "work").files()
-            )
+            return process.poll() is not None or any(path.startswith(SIGNS[stage]) for path in self.out.files())
 
         eventually(under_way, 400)
         assert process.poll() is None, f"the run ended before {stage}: {self.output}"
@@ -84,7 +94,7 @@ class Study:
         return (self.folder / "output.txt").read_text()
 
     def finish(self, process, **variables):
-        """By itself, or after one more run."""
+        """Require the run to succeed by itself, or when it is started once more."""
         assert process.wait(900) == 0 or self.start(**variables).wait(900) == 0, self.output
 
     def images(self):
@@ -93,7 +103,7 @@ class Study:
 
     def assert_results(self, expected):
         found = self.images()
-        assert found.keys() == expected.keys() and len(found) == 18
+        assert found.keys() == expected.keys() and sum("desc-recon" in path for path in found) >= 6
         for path, voxels in expected.items():
             assert np.abs(found[path] - voxels).mean() <= 1e-3 * np.abs(voxels).mean(), path
 
@@ -125,7 +135,7 @@ def study(tmp_path, undisturbed):
 @pytest.fixture
 def ray_nodes():
     """Starts a cluster of two nodes on loopback, with the resources given to each."""
-    with private_home(), variables({"PATH": f"{BIN}:{os.environ['PATH']}"}):
+    with private_home(), variables({"PATH": f"{BIN}:{os.environ['PATH']}", **_PATIENT_DASHBOARD}):
         from ray.cluster_utils import Cluster
 
         clusters = []
@@ -135,6 +145,8 @@ def ray_nodes():
             clusters.append(cluster := Cluster())
             cluster.resources, cluster.url = {"num_cpus": 1, **resources}, f"http://127.0.0.1:{port}"
             cluster.add_node(include_dashboard=dashboard, dashboard_port=port, **cluster.resources)
+            # Nodes that share this folder would each unpack a job's code there, deleting what the other runs from.
+            cluster.resources["runtime_env_dir_name"] = "runtime_resources_of_second_node"
             cluster.second = cluster.add_node(**cluster.resources)
             return cluster
 

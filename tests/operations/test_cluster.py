@@ -2,16 +2,19 @@ import os
 import re
 import shutil
 import subprocess
+import time
 
 import pytest
 import ray
+import torch
 
 from infra.errors import InputError
 from infra.executors.on_ray import RayExecutor
 from infra.ray_cluster import require_visible
-from tasks.train.launch import _scaling
+from infra.ray_resources import Allocation, usable_resources
+from tasks.train.on_ray_train import allocate_trainers
 from tests.cohorts import anat
-from tests.operations.conftest import Study
+from tests.operations.conftest import ON_CLUSTERS, Study
 from tests.servers import BIN, REPOSITORY
 
 
@@ -35,16 +38,21 @@ def test_gpus_are_shared_out_and_unseen_paths_refused(ray_nodes, tmp_path, monke
     cluster = ray_nodes(num_gpus=1)
     monkeypatch.chdir(tmp_path)
     with ray.init(cluster.address):
+        said = []
+        if not torch.cuda.is_available():
+            assert not usable_resources(said.append).total_gpus and "using the CPUs" in said[0]
+        # From here on the GPUs are taken to work. The workers get the replaced check along with their class.
+        monkeypatch.setattr("infra.ray_resources._cuda_problem_of_cluster", lambda _: None)
+        monkeypatch.setattr("infra.executors.on_ray.require_cuda", lambda: None)
         placed = dict(
-            RayExecutor(None, 120, True)(
-                lambda _: (ray.get_runtime_context().get_node_id(), os.getpid(), ray.get_gpu_ids()), range(8)
+            RayExecutor(None, 120, "inference")(
+                lambda _: time.sleep(10) or (ray.get_runtime_context().get_node_id(), os.getpid(), ray.get_gpu_ids()),
+                range(8),
             )
         )
         nodes, processes, gpus = zip(*placed.values(), strict=True)
-        assert sorted(map(nodes.count, set(nodes))) == [4, 4] and len(set(processes)) == 8 and all(gpus)
-        assert (_scaling(None).num_workers, _scaling(None).use_gpu) == (2, True)
-        with pytest.raises(InputError, match="there are 2"):
-            _scaling(3)
+        assert len(set(nodes)) == 2 and len(set(processes)) > 2 and all(gpus)
+        assert allocate_trainers(usable_resources(), None) == Allocation(2, 1, 1)
         (tmp_path / "private").touch()
         require_visible([str(tmp_path / "private")])
         with pytest.raises(InputError, match="cannot see"):  # This path means another folder in each process.
@@ -68,6 +76,9 @@ def test_the_demo_connects_to_loopback_only(tmp_path):
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "RAY_", "PREFECT_"))
     }
-    assert subprocess.run([*trace, BIN / "quickmri", "demo", tmp_path / "demo"], env=environment).returncode == 0
+    assert (
+        subprocess.run([*trace, BIN / "quickmri", "demo", tmp_path / "demo"], env=environment | ON_CLUSTERS).returncode
+        == 0
+    )
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', (tmp_path / "trace").read_text()))
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from infra.storage import locate
-from tests.operations.conftest import Study
+from tests.operations.conftest import ON_CLUSTERS, SIGNS, Study
 from tests.servers import WEED, eventually
 
 WORKERS = {
@@ -20,9 +20,10 @@ WORKERS = {
 }
 
 
-def test_a_killed_worker_in_each_stage(study, undisturbed):
-    process = study.start()
-    for stage, title in WORKERS.items():
+@pytest.mark.parametrize("on_clusters", [False, True])
+def test_a_killed_worker_in_each_stage(study, undisturbed, on_clusters):
+    process = study.start(**ON_CLUSTERS if on_clusters else {})
+    for stage, title in (WORKERS if on_clusters else dict.fromkeys(SIGNS, "on_processes")).items():
         study.reach(stage, process)
 
         def worker(title=title):
@@ -35,10 +36,11 @@ def test_a_killed_worker_in_each_stage(study, undisturbed):
     study.assert_results(undisturbed)
 
 
+@pytest.mark.parametrize("on_clusters", [False, True])
 @pytest.mark.parametrize("how", ["kill", "ctrl-c"])
-def test_a_stopped_driver_in_each_stage(study, undisturbed, how):
+def test_a_stopped_driver_in_each_stage(study, undisturbed, how, on_clusters):
     for stage in WORKERS:
-        study.reach(stage, process := study.start())
+        study.reach(stage, process := study.start(**ON_CLUSTERS if on_clusters else {}))
         process.kill() if how == "kill" else os.killpg(process.pid, signal.SIGINT)
         assert process.wait(120) == (-9 if how == "kill" else 130), study.output
     assert study.start().wait(900) == 0, study.output

@@ -4,24 +4,24 @@ import time
 import urllib.request
 
 from infra.storage import locate
-from tasks.status import read_status
+from tasks.runner.overview import Overview
 from tests import servers
 from tests.cohorts import QUICK, add_subject
-from tests.tasks.test_shipped import add_moled
+from tests.operations.conftest import add_moled_slice
 
 
 def test_a_schedule_processes_what_is_new_and_settled_and_a_training_deploys(tmp_path):
     root = locate(tmp_path)
 
     def arrive(label, hours_ago):
-        add_moled(root / "staging", label, "se-moled", 1)
+        add_moled_slice(root / "staging", label)
         for path in (tmp_path / f"staging/sub-{label}/anat").iterdir():
             os.utime(path, (time.time() - 3600 * hours_ago,) * 2)
         (tmp_path / "in").mkdir(exist_ok=True)
         (tmp_path / f"staging/sub-{label}").rename(tmp_path / f"in/sub-{label}")
 
     def latest_run_gave(**expected):
-        return {f"s{row.subject}": row.status for row in read_status(root / "out")} == expected
+        return {f"s{row.subject}": row.status for row in Overview.read(root / "out").latest} == expected
 
     arrive("1", 1)
     (root / "nightly.yaml").write(b"out: out\ncohort: in\ninfer: {model: se-moled}")
