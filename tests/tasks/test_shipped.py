@@ -24,7 +24,7 @@ MAPPINGS = {"se-moled": ("t2", "T2"), "gre-moled": ("t2star", "T2star"), "gre-mo
 
 
 def add_moled(root, label, name, slices=2):
-    scans, labels, affine = moled_exam(700, open_bundle(name).protocol, slices)
+    scans, labels, affine = moled_exam(700, open_bundle(name).card.protocol, slices)
     save(anat(root, label, f"acq-moled_{MAPPINGS[name][1]}w.nii"), scans, affine)
     anat(root, label, f"acq-moled_{MAPPINGS[name][1]}w.json").write_json({"MOLEDProtocol": name})
     return labels
