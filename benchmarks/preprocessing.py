@@ -1,7 +1,8 @@
-"""Preprocessing beside ANTsPy, and against the references of ms-raw."""
+"""Preprocessing beside ANTsPy, against known motions, and against the references of ms-raw."""
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,24 @@ from nibabel.processing import conform
 from scipy.spatial.transform import Rotation
 
 from benchmarks.measure import data, main, peer, quickmri
+from benchmarks.painted_pairs import paint_pair
 from models.fields import random_field
+from models.metrics import psnr
+from tasks.anatomy.prepared import PreparedExam
+from tasks.anatomy.recipe import prepare
+from tasks.anatomy.settings import PreprocessSettings
+from tasks.cohort import pairing
+from tasks.cohort.discovery import discover
+from tasks.cohort.volumes import read_slices
+from tasks.methods.bundle import open_bundle
+from tasks.methods.recon.inference import reconstruct_exam
 
 EXAM = "sub-12/ses-1/anat/sub-12_ses-1"
+COHORTS = ("ms-raw", "ms-1mm", "ms-other", "glioma")
+SLICES_MM = ((1, 1), (1, 5), (3, 4), (5, 5))
+"""The thicknesses of the T1w's and the T2w's slices in the painted pairs."""
+MOTIONS = {"still": (0, 0), "moved": (30, 15)}
+"""In millimetres and degrees."""
 
 
 def _cohort(out: Path, pairs: dict[str, tuple[Path, Path]]) -> Path:
@@ -80,6 +96,40 @@ def accuracy(out: Path) -> dict[str, Any]:
     return figures
 
 
+def _pairs(cohort: Path) -> dict[str, pairing.Pair]:
+    exams = discover(str(cohort)).exams
+    return {exam.name: pairing.pair(exam, pairing.only(pairing.anatomy(exam, "T2w"))) for exam in exams}
+
+
+def known_motions(out: Path) -> dict[str, Any]:
+    """Return the mean error over the brain, in millimetres, of each kind of pair. Each has a label map of its own."""
+    label_maps, figures = sorted((data() / "label-maps").glob("*.nii.gz")), {}
+    for number, (slices, motion) in enumerate(product(SLICES_MM, MOTIONS), 1):
+        painted = paint_pair(label_maps[-number], number, slices, *MOTIONS[motion])
+        (folder := out / f"{number}/sub-1/anat").mkdir(parents=True, exist_ok=True)
+        for ending, image in painted.images.items():
+            nib.save(image, folder / f"sub-1_{ending}.nii")
+        description, _ = prepare(_pairs(out / str(number))["sub-1"], PreprocessSettings(brain_extraction=False))
+        figures[f"{slices[0]} and {slices[1]} mm, {motion}"] = painted.error_mm(
+            np.array(description.figures.T2w_to_T1w)
+        )
+    return figures
+
+
+def skipped_registration(out: Path) -> dict[str, Any]:
+    """Return by how many decibels the reconstruction of each real exam is better with its registration than without."""
+    figures = {}
+    with open_bundle("t2-8x").model() as model:
+        for name, pair in (each for cohort in COHORTS for each in _pairs(data() / cohort).items()):
+            exams = [
+                PreparedExam.in_memory(*prepare(pair, PreprocessSettings(registration=on))) for on in (True, False)
+            ]
+            truth, brain = read_slices(pair.t2.location).voxels, exams[0].read("mask")
+            registered, skipped = (psnr(reconstruct_exam(model, exam, True).image, truth, brain) for exam in exams)
+            figures[name] = {"moved_mm": exams[0].figures.registration_mm, "better_db": registered - skipped}
+    return figures
+
+
 def restoration(out: Path) -> dict[str, Any]:
     """Known Rician noise and a known bias field, each added to a corrected subject's two images."""
     rng, figures = np.random.default_rng(0), {}
@@ -141,4 +191,4 @@ def size(out: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    main(speed, accuracy, restoration, size)
+    main(speed, accuracy, known_motions, skipped_registration, restoration, size)

@@ -6,7 +6,7 @@ from functools import cache
 import nibabel as nib
 import numpy as np
 
-from models.recon.sampling import central_lines, low_pass
+from models.recon.sampling import Sampling
 from tasks.demo.cohort import weighted_images
 from tasks.synthesis.heads import make_head
 
@@ -26,7 +26,7 @@ def images(seed):
 
 
 def fast_image(seed, ratio=8):
-    return np.abs(low_pass(images(seed)[1].swapaxes(1, 2), central_lines(SHAPE[1], ratio))).swapaxes(1, 2)
+    return Sampling.at_ratio(SHAPE[:2], ratio).zero_filled(images(seed)[1].transpose(2, 0, 1)).transpose(1, 2, 0)
 
 
 def save(location, image, affine=AFFINE):

@@ -12,6 +12,8 @@ CLIFF = 4
 """Anatomy never loses this factor of power over a few neighbouring frequencies."""
 LOWEST_EDGE = 4
 """Below this frequency the head's outline makes cliffs of its own."""
+NEAR_END = 0.8
+"""Beyond this share of the spectrum, a rise of the power hides no edge."""
 MOST_LINES = 2048
 """So many lines of the image give its spectrum precisely enough."""
 
@@ -44,6 +46,9 @@ def _band_of_square(image: np.ndarray, axis: int) -> int | None:
 def _band_of_magnitude(image: np.ndarray, axis: int) -> int | None:
     """Return the number of lines at the steepest fall of the spectrum, if it has a cliff."""
     power = power_spectrum(image, axis)
+    # Folded ringing leaves a peak at twice the band's edge, which on a twice interpolated grid is the spectrum's end.
+    last = int(NEAR_END * len(power))
+    power[last:] = np.minimum.accumulate(power[last:])
     gaps = 2 + np.arange(len(power)) // 12  # A filter or a phase ramp spreads the edge over a share of the band.
     falls = _falls(power, gaps)
     if falls[start := int(falls.argmax())] < CLIFF:

@@ -10,7 +10,6 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
-from scipy import fft
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,30 +23,33 @@ def central_frequencies(count: int) -> Frequencies:
     return tuple(range(-(count // 2), count - count // 2))
 
 
-def _fourier_matrix(size: int, frequencies: Frequencies) -> np.ndarray:
+def _fourier_matrix(size: int, frequencies: Frequencies, library: Any) -> Any:
     """Return the measured columns of the unitary Fourier transform, with shape (size, frequencies)."""
     cycles = np.outer(np.arange(size) - size // 2, frequencies) % size / size
-    return (np.exp(-2j * np.pi * cycles) / np.sqrt(size)).astype(np.complex64)
+    return library.asarray((np.exp(-2j * np.pi * cycles) / np.sqrt(size)).astype(np.complex64))
 
 
-def _real_waves(size: int, frequencies: Frequencies) -> np.ndarray:
-    """Return an orthonormal basis of the real signals whose frequencies were measured with both signs."""
+def _real_waves(size: int, frequencies: Frequencies, library: Any) -> Any:
+    """Return an orthonormal basis of the real signals whose frequencies were measured with both signs.
+
+    It is computed by the library that uses it. In bfloat16, a change of its last bit moves a stored model's results.
+    """
     measured = {each % size for each in frequencies}
     paired = np.array([each for each in range(size // 2 + 1) if {each, -each % size} <= measured])
-    angles = np.outer(np.arange(size), paired) % size * (2 * np.pi / size)
-    waves = np.hstack([np.cos(angles), np.sin(angles[:, 2 * paired % size > 0])])
-    return (waves / np.linalg.norm(waves, axis=0)).astype(np.float32)
+    angles = library.asarray(np.outer(np.arange(size), paired) % size, dtype=library.float32) * (2 * np.pi / size)
+    waves = library.hstack([library.cos(angles), library.sin(angles[:, 2 * paired % size > 0])])
+    return waves / library.linalg.norm(waves, axis=0)
 
 
 @lru_cache(256)
-def _matrix_on(device: Any, build: Callable[..., np.ndarray], size: int, frequencies: Frequencies) -> Any:
+def _matrix_on(device: Any, build: Callable[..., Any], size: int, frequencies: Frequencies) -> Any:
     """Build a matrix once for each device. NumPy's arrays call their device "cpu", which is no torch device."""
     if isinstance(device, str):
-        return build(size, frequencies)
+        return build(size, frequencies, np)
     import torch  # Reading a prepared exam's sampling must not load torch.
 
     with torch.inference_mode(False):
-        return torch.from_numpy(build(size, frequencies)).to(device)
+        return build(size, frequencies, torch).to(device)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class Sampling:
         """Whether the readout is cut too."""
         return len(self.samples) < self.shape[0]
 
-    def _matrices(self, build: Callable[..., np.ndarray], like: Array) -> tuple[Any, Any]:
+    def _matrices(self, build: Callable[..., Any], like: Array) -> tuple[Any, Any]:
         return (
             _matrix_on(like.device, build, self.shape[0], self.samples),
             _matrix_on(like.device, build, self.shape[1], self.lines),
@@ -134,22 +136,3 @@ Band = tuple[int, int]
 def central_lines(size: int, ratio: float) -> int:
     """Return the largest odd number of lines within 1 / `ratio` of `size`. An odd band keeps a real image real."""
     return max(1, (int(size / ratio) - 1) // 2 * 2 + 1)
-
-
-def low_pass(image: np.ndarray, lines: int) -> np.ndarray:
-    """What the central lines of k-space hold of a real image, along its last axis."""
-    return fft.irfft(fft.rfft(image)[..., : (lines + 1) // 2], image.shape[-1])
-
-
-def central_band(shape: tuple[int, ...], ratio: float, box: bool) -> Band:
-    """Whole lines, as a 2D scan saves time; or a box, as a 3D scan with two phase axes does."""
-    if box:
-        return central_lines(shape[-2], ratio**0.5), central_lines(shape[-1], ratio**0.5)
-    return shape[-2], central_lines(shape[-1], ratio)
-
-
-def under_sampled(image: np.ndarray, band: Band) -> np.ndarray:
-    """The zero-filled magnitude image."""
-    if band[0] < image.shape[-2]:
-        image = low_pass(image.swapaxes(-2, -1), band[0]).swapaxes(-2, -1)
-    return np.abs(low_pass(image, band[1]))

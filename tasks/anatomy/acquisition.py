@@ -24,6 +24,8 @@ class Acquisition(BaseModel):
     full_lines_source: MatrixSource
     readout_share: float = 1.0
     """The share of the other axis that a central box keeps. Whole lines keep all of it."""
+    interpolation: float = 1.0
+    """How many voxels the scanner made of each sample along the readout."""
     stated_lines: int | None = None
     """The sidecar's AcquisitionMatrixPE."""
     measured_lines: int | None = None
@@ -53,6 +55,7 @@ class Acquisition(BaseModel):
             "PhaseEncodingAxisSource": self.phase_axis_source,
             "FullLines": self.full_lines,
             "FullLinesSource": self.full_lines_source,
+            "Interpolation": round(self.interpolation, 2),
             "StatedLines": self.stated_lines,
             "MeasuredLines": self.measured_lines,
             "Filter": self.window,

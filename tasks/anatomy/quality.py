@@ -2,12 +2,20 @@
 
 from typing import Annotated, Literal
 
+from tasks.cohort.pairing import Pair
 from tasks.quality import Figures, Limit
 
 _NAMES = "check which file has which name; a T1w and a T2w may have been swapped"
 
 
+def both_files(pair: Pair) -> str:
+    """Name the T2w and the T1w, since either can be the cause of a failure."""
+    return " with ".join(str(scan.location) for scan in (pair.t2, pair.t1) if scan)
+
+
 class AnatomyFigures(Figures):
+    """The preprocessing of a T1w and a T2w."""
+
     mask: Literal["own", "deepbet", "already stripped", "head"]
     """Where the mask comes from."""
     stripped: bool

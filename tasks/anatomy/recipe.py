@@ -19,7 +19,7 @@ from tasks.anatomy.grids import image_on, mask_on, moved
 from tasks.anatomy.masks import read_mask
 from tasks.anatomy.plausibility import correlation, fluid_brightness, share_cut_off
 from tasks.anatomy.prepared import ExamDescription
-from tasks.anatomy.quality import AnatomyFigures
+from tasks.anatomy.quality import AnatomyFigures, both_files
 from tasks.anatomy.registration import Registration
 from tasks.anatomy.sampling import Acquired, read_fast, read_full
 from tasks.anatomy.settings import PreprocessSettings
@@ -63,7 +63,7 @@ class _Exam:
 
     def _stop_if_failed(self) -> None:
         """Later steps on images that do not match would only add false causes."""
-        AnatomyFigures(**self.figures).judge(self.pair.t2.location)
+        AnatomyFigures(**self.figures).judge(both_files(self.pair))
 
     def denoised(self, volume: Volume, name: str) -> Volume:
         if not self.settings.denoise:
@@ -137,8 +137,8 @@ class _Exam:
             return np.zeros_like(fast.voxels), head_mask(fast) if mask is None else mask
         found = self._found_brain(t1, scan)
         brain = found if own is None else own
-        outline = head_mask(t1) if brain is None else brain
-        region = outline & filled(t1.voxels > 0)  # deepbet guesses a brain where a T1w has been blanked.
+        has_data = filled(t1.voxels > 0)  # deepbet guesses a brain even where a T1w has been blanked.
+        region = (head_mask(t1) if brain is None else brain) & has_data
         t1 = self.denoised(t1, "T1w")
         field, flat = self.bias(t1, region, "T1w")
         motion = self._motion(flat, region, fast)
@@ -147,7 +147,10 @@ class _Exam:
         if found is not None and self.pair.mask:
             ours = mask_on(moved(t1.with_voxels(found), motion), fast)
             self.figures["mask_dice"] = float(2 * (ours & mask).sum() / max(1, ours.sum() + mask.sum()))
-        if brain is not None:
+        if brain is None and self.pair.mask:  # A mask that was drawn on the T2w can only now be laid on the T1w.
+            region = mask_on(fast.with_voxels(mask), moved(t1, motion)) & has_data
+            field, flat = self.bias(t1, region, "T1w")
+        if self.figures["mask"] != "head":
             self.figures["T1w_fluid_brightness"] = fluid_brightness(flat.voxels[region][::7])
         self.figures["T1w_cut_off"] = share_cut_off(moved(t1.with_voxels(region), motion), fast)
         aligned = image_on(moved(t1.with_voxels(t1.voxels / field), motion), fast)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Self
 
 from infra.records import digest
+from tasks.anatomy.quality import both_files
 from tasks.anatomy.settings import PreprocessSettings
 from tasks.cohort import pairing
 from tasks.cohort.pairing import Pair
@@ -35,8 +36,8 @@ class Preparation:
         """Return the description and the arrays of the prepared exam. One that is past a limit raises an error."""
         from tasks.anatomy.recipe import prepare  # The driver of a run need not load ITK and numba.
 
-        description, arrays = prepare(self.pair, self.settings, *([self.full] if self.full else []))
-        description.figures.judge(self.pair.t2.location)
+        description, arrays = prepare(self.pair, self.settings, self.full)
+        description.figures.judge(both_files(self.pair))
         return description, arrays
 
 

@@ -102,6 +102,7 @@ def read_full(scan: Scan, ratio: float, box: bool) -> Acquired:
             "full_lines": full_lines,
             "full_lines_source": "sidecar" if stated.lines else "square pixels",
             "readout_share": band[0] / samples if box else 1,
+            "interpolation": 1 if box else height / samples,
             "stated_lines": stated.lines,
         }
     )
@@ -191,6 +192,7 @@ def read_fast(scan: Scan) -> Acquired:
             "full_lines": volume.voxels.shape[2] if is_box else _lines_at_square_pixels(volume, samples),
             "full_lines_source": "square pixels",
             "readout_share": band[0] / height,
+            "interpolation": height / samples,
             "stated_lines": stated.lines,
             "measured_lines": bands[axis],
             "window": window and window.window,

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tasks.settings import Settings, Several
 
-VERSION = 4
+VERSION = 5
 """Raise this when the prepared arrays or figures change, so that work areas prepare their exams again."""
 Ratio = Annotated[float, Field(ge=2, le=16)]
 

@@ -14,7 +14,7 @@ from infra.version import __version__
 from models.fields import random_field
 from models.kspace import to_image
 from models.physics.protocol import Protocol
-from models.recon.sampling import central_lines, low_pass
+from models.recon.sampling import Sampling, central_lines
 from tasks.runner.items import Item, Product, Stage
 from tasks.synthesis.heads import Head, make_head
 from tasks.synthesis.scanner import grid_for, scan
@@ -88,7 +88,7 @@ def _scan_subject(protocol: Protocol, item: Item[Subject]) -> Product:
     sidecars: dict[str, dict[str, object]] = {}
     if subject.held_out:
         lines = central_lines(SHAPE[1], 8)
-        fast = np.abs(low_pass(t2w.swapaxes(1, 2), lines)).swapaxes(1, 2)
+        fast = Sampling.central(SHAPE[:2], lines).zero_filled(t2w.transpose(2, 0, 1)).transpose(1, 2, 0)
         moled, labels, moled_affine = moled_exam(subject.seed, protocol, MOLED_SLICES)
         images |= {
             f"{stem}_acq-fast_T2w": (fast, AFFINE),

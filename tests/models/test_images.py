@@ -10,7 +10,7 @@ from models.preprocessing.band import measure_band
 from models.preprocessing.bias import bias_field
 from models.preprocessing.denoise import noise_level, non_local_means
 from models.preprocessing.resample import sinc_resample
-from models.recon.sampling import central_lines, low_pass
+from models.recon.sampling import Sampling
 from tests.cohorts import head, images
 
 
@@ -21,16 +21,10 @@ def test_padding_keeps_the_centre_of_kspace(size):
     assert np.ptp(np.abs(to_image(padded))) < 1e-9
 
 
-@pytest.mark.parametrize("size", [95, 96])
-def test_low_pass_keeps_exactly_the_central_lines(size):
-    kept = np.abs(np.fft.fft(low_pass(np.eye(size)[0], central_lines(size, 8)))) > 1e-9
-    assert np.flatnonzero(kept).tolist() == [*range(6), *range(size - 5, size)]
-
-
 @pytest.mark.parametrize("lines", [11, 23])
 def test_the_band_is_measured_from_a_rounded_magnitude(lines):
     full = images(1)[1].swapaxes(1, 2)
-    fast = np.abs(low_pass(full, lines)).round()
+    fast = Sampling.central(full.shape, lines).zero_filled(full).round()
     assert (measure_band(fast, 2), measure_band(fast, 0), measure_band(full, 2)) == (lines, None, None)
 
 

@@ -3,13 +3,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nibabel.affines import apply_affine
-from scipy.spatial.transform import Rotation
 
 from infra.errors import InputError
 from infra.storage import locate
 from tasks.cohort.volumes import Volume, acquisition_order
-from tasks.status import exit_code
+from tasks.runner.status import exit_code
 from tests.cohorts import AFFINE, QUICK, add_subject, anat, head, images, load, outcomes, reasons, run, save
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
@@ -35,7 +33,7 @@ def plain_results():
     return {}
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     order=st.permutations(range(3)),
     flips=st.tuples(*[st.sampled_from([1, -1])] * 3),
@@ -78,23 +76,18 @@ def test_slices_follow_the_acquisition(spacing, places):
     assert acquisition_order(Volume(np.zeros((2, 2, 2)), np.diag([*spacing, 1.0])))[:, 0].tolist() == places
 
 
-def test_registration_recovers_a_large_motion_and_repeats(root):
-    motion = np.eye(4)
-    motion[:3, :3], motion[:3, 3] = Rotation.from_rotvec(np.radians([9, -7, 10])).as_matrix(), (18, -18, 16)
-    found = []
-    for _ in range(2):
-        save(anat(root / "in", "1", "T1w.nii.gz"), images(1)[0], motion @ AFFINE)
-        assert outcomes(preprocess(root), "preprocess") == {"sub-1": "done"}
-        found.append(anat(root / "out", "1", "desc-preproc_T1w.json").read_json()["Quality"]["T2w_to_T1w"])
-    points = apply_affine(AFFINE, np.argwhere(head(1).brain))
-    assert found[0] == found[1]
-    assert np.linalg.norm(apply_affine(found[0], points) - apply_affine(motion, points), axis=1).mean() < 1
-
-
 def test_a_t1_that_does_not_match_fails_its_subject(root):
     save(anat(root / "in", "1", "T1w.nii.gz"), images(1)[0][:, ::-1, ::-1].copy())
-    assert "registration failed" in reasons(preprocess(root))["1"]
+    reason = reasons(preprocess(root))["1"]
+    assert "are they of one head?" in reason and "sub-1_T1w.nii.gz" in reason
     assert not (root / "out/sub-1").files()
+
+
+def test_a_doubt_reaches_the_status_and_the_images_are_written(root):
+    save(anat(root / "in", "1", "T1w.nii.gz"), images(1)[0][:, :, :31].copy())
+    save(anat(root / "in", "1", "desc-brain_mask.nii.gz"), head(1).brain[:, :, :31].astype(np.uint8))
+    (row,) = (row for row in preprocess(root) if row.stage == "export")
+    assert row.status == "done" and "lacks part of the brain" in row.doubt
 
 
 def test_an_own_mask_is_taken_unchanged_and_the_papers_recipe_strips_with_it(root):

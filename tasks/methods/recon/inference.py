@@ -49,8 +49,9 @@ def reconstruct_exam(model: "ReconModel", exam: PreparedExam, keeps_band: bool) 
     from models.recon.cascade import Cascade  # These load torch, which listing and planning must not wait for.
     from models.recon.self_test import readout_self_test
     from models.recon.volumes import keep_measured_band, reconstruct
+    from tasks.anatomy.acquired_grid import on_acquired_grid, resized
 
-    t1, fast, brain, sampling = exam.levelled("t1"), exam.levelled("fast"), exam.read("mask"), exam.sampling
+    t1, fast, brain, sampling = on_acquired_grid(exam)
     image, half_width = reconstruct(model, t1, fast, sampling)
     figures = {}
     if isinstance(model, Cascade) and t1.any() and not sampling.is_box:
@@ -63,9 +64,8 @@ def reconstruct_exam(model: "ReconModel", exam: PreparedExam, keeps_band: bool) 
     gain = exam.read("gain") * exam.level("fast")
     if half_width is not None:
         figures["relative_uncertainty"] = float(np.median(half_width[brain][::7]) / (np.median(fast[brain][::7]) or 1))
-        half_width *= gain
-    image *= gain
-    fast *= gain
+        half_width = resized(half_width, gain.shape) * gain
+    image, fast = resized(image, gain.shape) * gain, exam.levelled("fast") * gain
     if keeps_band:
-        keep_measured_band(model, image, fast, sampling)
+        keep_measured_band(model, image, fast, exam.sampling)
     return Reconstruction(np.maximum(image, 0, out=image), half_width, fast, ReconFigures.model_validate(figures))
