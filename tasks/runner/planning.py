@@ -88,7 +88,7 @@ class Planner(Generic[Job]):
     def plan(self) -> Plan[Job]:
         stage, plan = self._stage, self._plan
         if plan.displaced:
-            self._require_overwrite("of another model")
+            self._require_overwrite("of another model (a release can bring new weights under a shipped name)")
         self._take_over_format_1()
         if stage.selection:
             self._require_same_cohort()

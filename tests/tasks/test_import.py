@@ -9,7 +9,7 @@ from tasks.demo.cohort import moled_exam
 from tasks.importing.settings import ImportSettings
 from tasks.importing.stage import import_scan
 from tasks.protocols.loading import load_protocol
-from tests.cohorts import anat, load
+from tests.cohorts import anat, contents, load
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +99,13 @@ def test_a_scan_is_not_replaced_unasked(image, tmp_path):
         import_scan(
             locate(path), locate(tmp_path / "cohort"), ImportSettings(protocol="se-moled", subject="1", axes="rps")
         )
+
+
+def test_a_scan_that_the_user_stored_is_not_replaced_even_when_asked(image, tmp_path):
+    savemat(path := tmp_path / "a.mat", {"ksp": to_kspace(image)})
+    for ending in ("mag_T2w.nii", "mag_T2w.json", "phase_T2w.nii", "phase_T2w.json"):
+        anat(cohort := locate(tmp_path / "cohort"), "1", f"acq-moled_part-{ending}").write(b"mine")
+    before = contents(cohort)
+    with pytest.raises(InputError, match="in the way"):
+        imported(path)
+    assert contents(cohort) == before

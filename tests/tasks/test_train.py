@@ -9,7 +9,7 @@ from infra.tables import read_table
 from models.training.trainer import Trainer
 from tasks.runner.status import exit_code
 from tasks.trainer import loop
-from tests.cohorts import QUICK, outcomes, run
+from tests.cohorts import QUICK, add_subject, images, outcomes, run, save
 from tests.study import retrain
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
@@ -83,3 +83,20 @@ def test_scores_stand_beside_their_baselines(study):
     )
     maps = read_table(study / "out/evaluation/scores-mapping.tsv")
     assert [(row["method"], row["samples"]) for row in maps] == [("network", "30"), ("echo-fit", "30")]
+
+
+def test_means_hold_unseen_subjects_only_and_each_model_keeps_its_scores(study, root):
+    """Subject 9 is the training subject under another name and uncompressed, with a second session."""
+    for session, seed in (("a", 1), ("b", 3)):
+        for suffix, voxels in zip(("T1w", "T2w"), images(seed), strict=True):
+            save(root / f"in/sub-9/ses-{session}/anat/sub-9_ses-{session}_{suffix}.nii", voxels)
+    add_subject(root / "in", "2", 2)
+    trained = study / "out/recon/model"
+    (root / "second/weights.safetensors").write((trained / "weights.safetensors").read())
+    (root / "second/bundle.json").write_json((trained / "bundle.json").read_json() | {"normalisation": "another"})
+    run(root / "out", cohort=(root / "in").url, evaluate={"model": trained.url})
+    run(root / "out", cohort=(root / "in").url, evaluate={"model": (root / "second").url, "participant_label": "2"})
+    scores = read_table(root / "out/evaluation/scores-recon.tsv")
+    assert {(row["subject"], row["trained_on"]) for row in scores} == {("9", "True"), ("2", "False")}
+    means = read_table(root / "out/evaluation/table-networks.tsv")
+    assert {(row["model"].partition("@")[0], row["subjects"]) for row in means} == {("recon", "1"), ("second", "1")}
