@@ -17,11 +17,13 @@ MOST_THREADS = 4
 
 @dataclass(frozen=True)
 class Failure:
+    """What an executor gives in place of the result of an item that failed."""
+
     reason: str
     retry: bool = False
     """Whether another attempt might succeed."""
     details: str = field(default="", compare=False)
-    """A traceback, for the log."""
+    """The log gets this traceback."""
 
 
 CRASHED = Failure("the worker process died, perhaps out of memory", retry=True)
@@ -29,6 +31,7 @@ SAME_SOFTWARE = "install the same release of quickmri and its dependencies on ev
 
 
 def timed_out(seconds: float, retry: bool = False) -> Failure:
+    """Describe an item that took longer than this many seconds."""
     return Failure(f"no result after {seconds / 60:g} minutes (--item-minutes)", retry)
 
 

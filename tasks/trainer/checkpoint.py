@@ -15,6 +15,8 @@ State = dict[str, Tensor]
 
 
 class Progress(BaseModel):
+    """How far a training run has come."""
+
     phase: int = 0
     step: int = 0
     seconds: float = 0.0

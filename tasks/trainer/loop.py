@@ -39,6 +39,8 @@ GPU_STEPS_PER_CLOCK_READING = 20
 
 @dataclass(frozen=True)
 class Job:
+    """All that the workers of one training run need."""
+
     task: Task
     build_model: Callable[[], nn.Module]
     """Makes the untrained model. It is sent to the workers."""

@@ -27,11 +27,11 @@ class TrainSettings(Settings):
     """Decides the starting weights and the batches. With --steps and the same workers, runs on one kind of CPU repeat.
     Runs on GPUs do not, since some CUDA kernels add in no fixed order."""
     batch: Annotated[int, Field(ge=1, le=4096)] = 8
-    """Examples per worker and step."""
+    """The number of examples that each worker takes in a step."""
     optimiser: Literal["muon", "adam"] = "muon"
     """Both papers use Adam."""
     learning_rate: PositiveFloat = 4e-3
-    """At its peak."""
+    """The learning rate at the peak of its schedule."""
     schedule: Literal["decay", "step", "constant"] = "decay"
     """'decay' warms up and falls to zero; 'step' divides by ten halfway."""
     overwrite: bool = False

@@ -1,12 +1,14 @@
 """GPUs are stand-ins here: what Ray reports is replaced, and torch is whichever build is installed."""
 
+import pickle
+
 import pytest
 import ray
 import torch
 
 from infra import ray_resources
 from infra.errors import InputError
-from infra.executors.on_ray import allocate
+from infra.executors.on_ray import _Worker, allocate
 from infra.ray_resources import Allocation, Node, Resources, cuda_problem, require_resources, usable_resources
 from tasks.train.on_ray_train import allocate_trainers
 from tasks.trainer.feeding import loader_count
@@ -77,6 +79,14 @@ def test_a_gpu_that_torch_cannot_use_fails_require_gpu_and_is_otherwise_left_out
         require_resources(gpu=True)
     said = []
     assert allocate_trainers(usable_resources(said.append), None) == Allocation(8, 1) and "using the CPUs" in said[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without working CUDA")
+def test_a_worker_whose_own_gpu_does_not_work_fails_its_item():
+    """The nodes of a cluster may differ, so the one GPU that a run tries first vouches for no other."""
+    worker = _Worker.__ray_actor_class__(pickle.dumps(abs), Allocation(1, 1, gpus=1))
+    failure = worker.run(pickle.dumps(-1))
+    assert "CUDA" in failure.reason and not failure.retry
 
 
 def test_an_old_driver_is_named_as_the_cause(monkeypatch):
