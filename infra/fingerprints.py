@@ -7,6 +7,7 @@ import zlib
 from typing import TYPE_CHECKING
 
 from infra.storage import Location
+from infra.streams import read_blocks
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,6 +24,11 @@ def content_fingerprint(content: bytes) -> str:
 
 def file_fingerprint(location: Location) -> str:
     """Return the digest of what a file holds once it is decompressed."""
+    if location.name.endswith((".mrd", ".h5")):  # Raw k-space runs to gigabytes.
+        digest = hashlib.sha256()
+        for block in read_blocks(location):
+            digest.update(block)
+        return digest.hexdigest()[:32]
     content = location.read()
     if not content.startswith(b"\x1f\x8b"):
         return content_fingerprint(content)

@@ -1,5 +1,6 @@
 """Opening HDF5 files wherever they lie. They can be larger than memory, so none is read whole."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import NamedTemporaryFile
@@ -9,6 +10,8 @@ import h5py
 from infra.errors import InputError
 from infra.placeholders import read_fetched
 from infra.storage import DiskLocation, Location
+from infra.storage.memory import MemoryFile
+from infra.streams import read_blocks
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -18,14 +21,13 @@ def is_hdf5(location: Location) -> bool:
 
 
 @contextmanager
-def _on_disk(location: Location) -> Iterator[str]:
-    """Yield the path of a file. One in a bucket is copied first, since HDF5 makes thousands of small reads."""
-    if isinstance(location, DiskLocation):
-        yield location.url
+def _local(location: Location) -> Iterator[str | io.BytesIO]:
+    """Yield what h5py can open. A file in a bucket is copied first, since HDF5 makes thousands of small reads."""
+    if isinstance(location, DiskLocation | MemoryFile):
+        yield io.BytesIO(location.content) if isinstance(location, MemoryFile) else location.url
         return
     with NamedTemporaryFile() as copy:
-        with location.explained():
-            copy.writelines(location.parent.object_store().get(location.name))
+        copy.writelines(read_blocks(location))
         copy.flush()
         yield copy.name
 
@@ -43,7 +45,7 @@ def damage_explained(location: Location) -> Iterator[None]:
 def open_hdf5(location: Location) -> Iterator[h5py.File]:
     if not is_hdf5(location):
         raise InputError(f"{location}: not an HDF5 file, as ISMRMRD and fastMRI files are")
-    with _on_disk(location) as path:
+    with _local(location) as path:
         with damage_explained(location):
             file = h5py.File(path, "r", locking=False)  # Cluster file systems often lack locks.
         with file:

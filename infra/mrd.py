@@ -13,7 +13,7 @@ from functools import cached_property
 import h5py
 import numpy as np
 
-from infra.errors import InputError
+from infra.errors import InputError, naming
 from infra.hdf5 import damage_explained, open_hdf5
 from infra.mrd_header import MrdHeader, parse_header
 from infra.storage import Location
@@ -120,13 +120,10 @@ def _measurements(location: Location, file: h5py.File) -> list[Measurement]:
 def open_mrd(location: Location) -> Iterator[Measurement]:
     """Open the one measurement in a file that is no adjustment scan. Only its header is read until more is asked."""
     with open_hdf5(location) as file:
-        with damage_explained(location):
-            try:
-                found = _measurements(location, file)
-            except InputError as error:
-                raise InputError(f"{location}: {error}") from None
+        with damage_explained(location), naming(location):
+            found = _measurements(location, file)
             if not found and "kspace" in file:
-                raise InputError(f"{location}: a fastMRI file and not ISMRMRD; add it with `quickmri import`")
+                raise InputError("a fastMRI file and not ISMRMRD; add it with `quickmri import`")
             imaging = [each for each in found if not each.header.is_adjustment]
             counts = [len(each._acquisitions) for each in imaging]
         if found and not imaging:

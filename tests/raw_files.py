@@ -7,6 +7,9 @@ import ismrmrd
 import numpy as np
 from ismrmrd.hdf5 import acquisition_dtype
 
+from infra.storage import locate
+from tasks.raw_scans.scan import open_scan
+
 PATIENT = "Surname^Name"
 
 
@@ -107,3 +110,10 @@ def raw_file(volume, affine=None, coils=4, lines=None, reference=0, noise=0.0, p
     )
     white = rng.normal(0, noise / 2**0.5, (len(readouts), coils, 2 * samples, 2)) @ [1, 1j]
     return RawFile(xml, heads, list(np.array([values for *_, values in readouts]) + mixing @ white))
+
+
+def combined(path):
+    """Return the root sum of squares of a file as the product reads it, and the scan."""
+    with open_scan(locate(str(path))) as scan:
+        planes = [scan.read(index).image.root_sum_of_squares(scan.phase.size) for index in range(len(scan))]
+        return np.stack(planes)[..., scan.phase.window], scan

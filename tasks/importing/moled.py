@@ -19,11 +19,11 @@ from tasks.protocols.loading import load_protocol
 MAX_BYTES = 2**31
 
 
-def _affine(protocol: Protocol, settings: ImportSettings) -> np.ndarray:
-    arrangement = orientations.axcodes2ornt((settings.orientation or "RAS").upper())
+def oriented_affine(orientation: str | None, spacing: list[float]) -> np.ndarray:
+    """Return the matrix of a grid with these voxel sizes in mm, whose axes run as --orientation says."""
+    arrangement = orientations.axcodes2ornt((orientation or "RAS").upper())
     if len(set(arrangement[:, 0])) < 3:
-        raise InputError(f"--orientation {settings.orientation} needs one of R or L, one of A or P, and one of S or I")
-    spacing = [*protocol.spacing_mm, settings.slice_spacing_mm or 1e3 * protocol.slice_thickness]
+        raise InputError(f"--orientation {orientation} needs one of R or L, one of A or P, and one of S or I")
     affine = np.diag([0, 0, 0, 1.0])
     affine[arrangement[:, 0].astype(int), range(3)] = arrangement[:, 1] * spacing
     return affine
@@ -41,7 +41,8 @@ def protocol_keys(protocol: Protocol) -> dict[str, Any]:
 
 def moled_scan(images: np.ndarray, protocol: Protocol, settings: ImportSettings) -> NewScan:
     """Make a scan of complex images with shape (slices, trains, readout, phase), on the protocol's nominal grid."""
-    geometry = Geometry(_affine(protocol, settings).tolist(), oriented=bool(settings.orientation))
+    spacing = [*protocol.spacing_mm, settings.slice_spacing_mm or 1e3 * protocol.slice_thickness]
+    geometry = Geometry(oriented_affine(settings.orientation, spacing).tolist(), oriented=bool(settings.orientation))
     voxels = images.transpose(2, 3, 0, 1) if len(protocol.trains) > 1 else images[:, 0].transpose(1, 2, 0)
     files, notes = {}, []
     for part, values, units in (("phase", np.angle(voxels), "rad"), ("mag", np.abs(voxels), "arbitrary")):

@@ -33,6 +33,8 @@ class ImportSettings(Settings):
     """Where readout, phase and slice index rise towards, such as RAS. Without it, images claim no orientation."""
     slice_spacing_mm: PositiveFloat | None = None
     """Default: the protocol's slice thickness."""
+    voxel_mm: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """Of a BART or fastMRI file: the voxel sizes along readout, phase encoding and slices."""
     trains: Several[PositiveInt] = []
     """Which of the file's echo trains are the protocol's, from 1. Default: the first."""
     side: PositiveInt | None = None

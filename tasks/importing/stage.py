@@ -7,12 +7,16 @@ from infra.storage import Location
 from tasks.cohort.scans import Exam
 from tasks.importing.charles import read_charles
 from tasks.importing.filing import NewScan, Place, file_scan, require_room, writing_to
+from tasks.importing.kspace import import_kspace
 from tasks.importing.matlab import read_matlab
 from tasks.importing.moled import moled_reader
 from tasks.importing.settings import ImportSettings
 
 
-def _read_pulseq_raw(source: Location, settings: ImportSettings) -> NewScan:
+def _read_raw(source: Location, settings: ImportSettings) -> NewScan:
+    """With a protocol it is a MOLED scan that a Pulseq file acquired, and otherwise a Cartesian T2w."""
+    if not settings.protocol:
+        return import_kspace(source, settings)
     from tasks.importing.pulseq_raw import import_pulseq_raw  # Importing pypulseq takes about a second.
 
     return import_pulseq_raw(source, settings)
@@ -21,8 +25,9 @@ def _read_pulseq_raw(source: Location, settings: ImportSettings) -> NewScan:
 READERS: dict[str, Callable[[Location, ImportSettings], NewScan]] = {
     ".charles": moled_reader(read_charles),
     ".mat": moled_reader(read_matlab),
-    ".h5": _read_pulseq_raw,
-    ".mrd": _read_pulseq_raw,
+    ".h5": _read_raw,
+    ".mrd": _read_raw,
+    ".cfl": import_kspace,
 }
 """The reader of each kind of file, by its extension in lower case."""
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from infra.errors import InputError
+from infra.errors import InputError, naming
 from infra.mrd import Flag, Measurement, open_mrd
 from infra.storage import Location
 from models.kspace import to_image
@@ -59,10 +59,8 @@ class CartesianScan:
         self.readout, self.phase = slice_axes(encoding, self._samples, lines)
         self._require_size()
         first = measurement.heads[[numbers[0] for numbers in self._sorted.image.values()]]
-        try:
+        with naming(self.location):
             order, self.geometry = stack(first, (self.readout, self.phase), encoding.recon.field_of_view_mm[2])
-        except InputError as error:
-            raise InputError(f"{self.location}: {error}") from None
         self._levels = [levels[place] for place in order]
         self._require_lines()
         if encoding.slices and encoding.slices != len(levels):

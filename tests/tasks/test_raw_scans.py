@@ -10,17 +10,12 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy.spatial.transform import Rotation
 
 from infra.errors import InputError
+from infra.fingerprints import content_fingerprint, file_fingerprint
 from infra.storage import locate
 from tasks.raw_scans.scan import open_scan
-from tests.raw_files import PATIENT, bit, lopsided, raw_file
+from tests.raw_files import PATIENT, bit, combined, lopsided, raw_file
 
 OBJECT = lopsided()
-
-
-def combined(path):
-    with open_scan(locate(str(path))) as scan:
-        planes = [scan.read(index).image.root_sum_of_squares(scan.phase.size) for index in range(len(scan))]
-        return np.stack(planes)[..., scan.phase.window], scan
 
 
 def lines_of(file):
@@ -213,6 +208,8 @@ def test_a_truncated_file_is_refused(tmp_path, share, cause):
         combined(path)
 
 
-def test_a_scan_is_read_from_a_bucket(tmp_path, bucket):
+def test_a_scan_is_read_and_fingerprinted_in_a_bucket(tmp_path, bucket):
     (bucket / "scan.mrd").write(raw_file(OBJECT).write(tmp_path / "scan.mrd").read_bytes())
     assert np.allclose(combined(bucket / "scan.mrd")[0], OBJECT, atol=1e-4)
+    expected = content_fingerprint((tmp_path / "scan.mrd").read_bytes())
+    assert file_fingerprint(bucket / "scan.mrd") == file_fingerprint(locate(tmp_path / "scan.mrd")) == expected
