@@ -8,12 +8,12 @@ from bids2table import parse_bids_entities
 
 from infra.errors import InputError
 from infra.storage import Location
-from tasks.cohort.scans import Exam, Scan
+from tasks.cohort.scans import RAW_EXTENSIONS, Exam, Scan
 
 NIFTI = (".nii", ".nii.gz")
 _FOLDER = re.compile(r"sub-(?P<subject>[^/]+)(/ses-(?P<session>[^/]+))?(?P<anat>/(?i:anat))?")
 _LABEL = re.compile(r"[A-Za-z0-9+]+")
-_IMAGE = re.compile(r"(?i)\.(nii|nii\.\w+|img|img\.gz|mgz|nrrd|mha|mnc)$")
+_IMAGE = re.compile(r"(?i)\.(nii|nii\.\w+|img|img\.gz|mgz|nrrd|mha|mnc|mrd|h5|cfl)$")
 _ANATOMICAL_SUFFIX = re.compile(
     r"(T1|T2|PD|T2star)w|PDT2|[A-Z]\w*map|FLAIR|FLASH|UNIT1|T1rho|inplaneT[12]|angio|(deface)?mask|dseg|probseg"
     r"|ME[GS]R?E|VFA|IRT1|MP2RAGE|MPM|MT[RS]"
@@ -86,7 +86,8 @@ def bids_exams(root: Location) -> list[Exam]:
                 sidecars[folder, name.suffix].append(_Sidecar(name.entities, root / path, identity))
         elif _IMAGE.search(file) and (exam := exam_in(folder)):
             name = _parse(file)
-            if folder.endswith("/anat") and name.extension in NIFTI and _ANATOMICAL_SUFFIX.fullmatch(name.suffix):
+            is_image = name.extension in NIFTI and _ANATOMICAL_SUFFIX.fullmatch(name.suffix)
+            if folder.endswith("/anat") and (is_image or (name.extension in RAW_EXTENSIONS and name.suffix == "T2w")):
                 images.append((exam, path, identity, name))
             else:
                 exam.passed_over.append(path.split("/", len(exam.entities))[-1])

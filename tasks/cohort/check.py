@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from infra.errors import InputError, StorageError, reason
+from infra.hdf5 import is_hdf5
+from infra.mrd import open_mrd
 from infra.nifti import Header, read_header
 from infra.storage import DiskLocation, Location
 from tasks.cohort import pairing
 from tasks.cohort.scans import Cohort, Exam, Scan
 from tasks.cohort.sidecars import require_t2_weighting, stated_sampling
 from tasks.cohort.volumes import require_anatomy
+from tasks.raw_scans.sorting import require_cartesian
 
 HeaderReader = Callable[[Location], Header]
 
@@ -61,6 +64,13 @@ def _check_moled(files: list[Scan], header_of: HeaderReader) -> None:
         raise InputError(f"{parts[0].location}: its sidecar names no protocol, so infer will need --protocol")
 
 
+def _check_raw(scan: Scan) -> None:
+    """In a bucket, reading the header would take the whole file, so only its first bytes are looked at."""
+    if isinstance(scan.location, DiskLocation) or not is_hdf5(scan.location):
+        with open_mrd(scan.location) as measurement:
+            require_cartesian(measurement)
+
+
 def _is_only_a_template(exam: Exam) -> bool:
     """Say whether an exam without a T1w was evidently collected as a simulation template, which needs none."""
     if pairing.anatomy(exam, "T1w") or not pairing.anatomy(exam, "T2w") or exam.passed_over:
@@ -85,6 +95,9 @@ def _check_exam(exam: Exam, prefer: Sequence[str]) -> Finding:
         for files in each_scan(scans):
             with finding.checking(*uses):
                 _check_pair(pairing.pair(exam, pairing.only(files), prefer), header_of)
+    for files in each_scan(pairing.raw_scans(exam, fast=False) + pairing.raw_scans(exam, fast=True)):
+        with finding.checking("raw"):
+            _check_raw(pairing.only(files))
     for suffix in ("T2w", "T2starw"):
         for files in each_scan([scan for scan in pairing.moled_scans(exam) if scan.suffix == suffix]):
             with finding.checking("mapping"):

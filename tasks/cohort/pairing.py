@@ -38,6 +38,7 @@ def _magnitudes(exam: Exam, suffix: str) -> list[Scan]:
         scan
         for scan in exam.usable_scans()
         if scan.suffix == suffix and scan.entities.get("part", "mag") == "mag" and _acquisition(scan) != "moled"
+        if not scan.is_raw
     ]
 
 
@@ -72,6 +73,12 @@ def anatomy(exam: Exam, suffix: str) -> list[Scan]:
 def fast_scans(exam: Exam) -> list[Scan]:
     """Return the exam's under-sampled T2w magnitude images."""
     return _t2_weighted(exam, fast=True)
+
+
+def raw_scans(exam: Exam, fast: bool) -> list[Scan]:
+    """Return the exam's under-sampled or fully sampled T2w scans that are raw k-space."""
+    raw = [scan for scan in exam.usable_scans() if scan.is_raw and scan.suffix == "T2w"]
+    return [scan for scan in raw if _acquisition(scan) != "moled" and (_acquisition(scan) == "fast") == fast]
 
 
 def _listed(scans: Sequence[Scan]) -> str:

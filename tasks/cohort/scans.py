@@ -10,6 +10,7 @@ from infra.errors import InputError
 from infra.placeholders import read_fetched
 from infra.storage import Location, size_of
 
+RAW_EXTENSIONS = (".mrd", ".h5")
 MAX_NAMES_LISTED = 6
 MAX_SIDECAR_BYTES = 64 * 2**20
 
@@ -62,6 +63,11 @@ class Scan:
     def files(self) -> dict[Location, str]:
         """The image and its sidecars, with their identities."""
         return {self.location: self.identity, **self.sidecars}
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the file holds raw k-space and no image."""
+        return self.location.name.lower().endswith(RAW_EXTENSIONS)
 
     @property
     def suffix_is_stated(self) -> bool:

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from tasks.methods.method import Method
     from tasks.methods.profile import Profile
 
-NAMES = ("recon", "mapping")
+NAMES = ("recon", "mapping", "raw")
 
 
 def profile_of(name: str) -> "Profile":

@@ -69,6 +69,14 @@ def _architecture(settings: ReconSettings, ratio: float, start: ReconCard | None
     return network, settings.model_copy(update={"keep_band": settings.keep_band and settings.inputs != "t1"})
 
 
+def training_item(entries: Entries, data: FullExams) -> Entries:
+    """Return the one item that needs all of these preparations, beside the rejected ones."""
+    needs = [entry for entry in entries if isinstance(entry, Item)]
+    scans = [scan for need in needs for scan in need.scans]
+    item = Item("", None, scans, settings=settings_key(data.preprocess), needs=needs)
+    return [*(entry for entry in entries if isinstance(entry, Rejection)), *([item] if needs else [])]
+
+
 class Reconstruction(Method[ReconCard, FullExams]):
     card_type = ReconCard
     table_titles = TITLES
@@ -104,11 +112,7 @@ class Reconstruction(Method[ReconCard, FullExams]):
         return reconstruct_scan(bundle, job, prepared[0])
 
     def training_inputs(self, data: FullExams) -> Entries:
-        entries = data.preparations()
-        needs = [entry for entry in entries if isinstance(entry, Item)]
-        scans = [scan for need in needs for scan in need.scans]
-        item = Item("", None, scans, settings=settings_key(data.preprocess), needs=needs)
-        return [*(entry for entry in entries if isinstance(entry, Rejection)), *([item] if needs else [])]
+        return training_item(data.preparations(), data)
 
     def plan_training(
         self, data: FullExams, settings: ReconSettings, item: Item[Any], start: Bundle[ReconCard] | None
