@@ -2,20 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from models.raw.patterns import Pattern
-from tasks.anatomy.requests import Preparation
 from tasks.cohort import pairing
 from tasks.cohort.pairing import Pair
 from tasks.cohort.scans import Exam, Scan
 from tasks.runner.items import Item, Rejection
 from tasks.runner.listing import item_per_scan
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from tasks.anatomy.prepared import ExamDescription
 
 
 @dataclass(frozen=True)
@@ -39,15 +33,6 @@ class Case:
     pair: Pair
     undersamplings: Sequence[Undersampling]
     subject_key: str
-
-
-class RawPreparation(Preparation):
-    """The preprocessing of a full raw scan for training."""
-
-    def carry_out(self) -> tuple["ExamDescription", dict[str, "np.ndarray"]]:
-        from tasks.methods.raw.strips import prepared_for_training
-
-        return prepared_for_training(self)
 
 
 def raw_items(

@@ -14,7 +14,8 @@ from tasks.cohort.scans import Exam
 from tasks.methods.bundle import Bundle
 from tasks.methods.method import Entries, Fold, Method, Result, ScoreRows, Scores, held_out_groups
 from tasks.methods.raw.card import ENDINGS, NETWORK, RawCard
-from tasks.methods.raw.jobs import Case, RawJob, RawPreparation, Undersampling, raw_items
+from tasks.methods.raw.jobs import Case, RawJob, Undersampling, raw_items
+from tasks.methods.raw.preparation import RawPreparation
 from tasks.methods.raw.settings import RawSettings
 from tasks.methods.raw.tables import TITLES, raw_tables
 from tasks.methods.recon.evaluation import subject_key
