@@ -48,4 +48,5 @@ bench: install peers
 	$(BIN)/python -m benchmarks.commands runs/bench/commands
 	$(BIN)/python -m benchmarks.preprocessing runs/bench/preprocessing
 	$(BIN)/python -m benchmarks.simulation runs/bench/simulation 1000 5000
+	$(BIN)/python -m benchmarks.protocols runs/bench/protocols
 	$(BIN)/python -m benchmarks.inference runs/bench/inference

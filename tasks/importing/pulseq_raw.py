@@ -90,7 +90,7 @@ class _RawScan:
         Of a shot's trains, the first whose blips have the wanted direction is taken, since B0 distorts it alike.
         """
         samples = min((round(np.ptp(shot.trains[0].k_read)) for shot in layout.calibration), default=0)
-        lines = {}
+        lines: dict[int, np.ndarray] = {}
         for shot in layout.calibration:
             train = max(shot.trains, key=lambda each: each.is_rising == is_rising)
             values = np.moveaxis(self._lines(train, shot, layout, samples), -1, 0)
