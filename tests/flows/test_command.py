@@ -54,7 +54,7 @@ def test_both_methods_run_on_dask_and_ray_from_s3_to_s3(quickmri, bucket, users_
         "cohort": (bucket / "train").url,
         "preprocess": QUICK,
         "simulate": simulate,
-        "train": {"recon": {"steps": 60}, "mapping": {"steps": 10, "batch": 2, "pretrain": True}},
+        "train": {"recon": {"steps": 60, "network": "compact"}, "mapping": {"steps": 10, "batch": 2, "pretrain": True}},
         "infer": {"cohort": (bucket / "test").url, "protocol": "se-moled"},
     }
     (users_folder / "run.yaml").write_text(json.dumps(config))
