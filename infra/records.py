@@ -55,9 +55,13 @@ class Record:
 def read_record(location: Location) -> Record | None:
     """Return a record. A missing or damaged one gives None, and its files then count as somebody else's."""
     try:
-        stored = location.read_json()
+        stored = json.loads(location.read())
         found = stored["format"]
-    except (InputError, KeyError, TypeError):
+    except InputError:
+        if location.identity():  # It is there and cannot be read, and the error says why.
+            raise
+        return None
+    except (ValueError, KeyError, TypeError):
         return None
     require_format(found, FORMAT, location)
     outputs = {path: Written(*written) for path, written in stored["outputs"].items()}

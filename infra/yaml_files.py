@@ -25,7 +25,7 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 def _refuse_decimal_comma(value: yaml.Node) -> None:
     """Refuse `a: 0,465`. Within braces YAML reads it as `a: 0` and a key `465`, and elsewhere as text."""
     mark = value.start_mark
-    if isinstance(value, yaml.ScalarNode) and (number := _DECIMAL_COMMA.match(mark.buffer or "", mark.pointer)):
+    if isinstance(value, yaml.ScalarNode) and (number := _DECIMAL_COMMA.match(mark.buffer or "", mark.pointer or 0)):
         raise _refusal(
             f"{number[0]} has a comma; write {number[0].replace(',', '.')} for a decimal number, "
             f"{number[0].replace(',', '')} for a whole one, or [{number[0].replace(',', ', ')}] for a list",

@@ -107,8 +107,8 @@ def reconstruct(
         scans = [loose_scan(fast, "fast", "T2w", {} if retrospective else {"acq": "fast"}, sidecar)]
         scans += [] if t1w is None else [loose_scan(t1w, "t1w", "T1w")]
         scans += [] if mask is None else [loose_scan(mask, "mask", "mask", {"desc": "brain"})]
-        settings = InferSettings(retrospective=retrospective, ratio=ratio, allow_missing_t1=t1w is None)
-        return Reconstruction(*_fields(apply_to_scans(bundle, scans, settings)))
+        chosen = {"retrospective": retrospective, "ratio": ratio, "allow_missing_t1": t1w is None}
+        return Reconstruction(*_fields(apply_to_scans(bundle, scans, InferSettings.model_validate(chosen))))
 
 
 def map_relaxation(

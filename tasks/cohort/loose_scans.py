@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import nibabel as nib
 import numpy as np
@@ -15,7 +15,7 @@ from infra.storage.memory import MemoryFile
 from tasks.cohort.bids import bids_exams
 from tasks.cohort.scans import Scan
 
-GivenImage = str | os.PathLike[str] | SpatialImage
+GivenImage: TypeAlias = str | os.PathLike[str] | SpatialImage
 SUBJECT = "scan"
 _IN_BIDS = re.compile(r"(.+)/sub-[^/]+/(ses-[^/]+/)?anat/[^/]+")
 

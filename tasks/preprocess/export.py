@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from infra.storage import Location
 from tasks.anatomy.requests import Preparation, after_preparing, preparations
@@ -27,7 +28,7 @@ def _export(link: str, item: Item[Preparation]) -> Product:
     }
     sampled = common | exam.description.acquisition.for_sidecar()
     arrays: tuple[ArrayName, ...] = ("t1", "fast" if pair.is_fast else "t2", "mask")
-    sidecars = common, sampled if pair.is_fast else common, {"Type": "Brain"}
+    sidecars: tuple[dict[str, Any], ...] = common, sampled if pair.is_fast else common, {"Type": "Brain"}
     images = {
         ending: ResultImage(exam.image(exam.read(name)), sidecar)
         for ending, name, sidecar in zip(ENDINGS, arrays, sidecars, strict=True)
