@@ -155,6 +155,8 @@ class Reconstruction(Method[ReconCard, FullExams]):
             normalisation="each input over its 99th percentile in the brain",
             training=history,
         )
+        if settings.label_maps:  # The card repeats the settings, and bundles get passed around.
+            settings = settings.model_copy(update={"label_maps": locate(settings.label_maps).name})
         return card, ReconTask(settings, data.preprocess, training, validation, painted, painted_validation)
 
     def folds(self, data: FullExams, settings: ReconSettings, options: Any) -> list[Fold[FullExams]]:
