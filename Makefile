@@ -47,6 +47,7 @@ bench: install peers
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.commands runs/bench/commands
 	$(BIN)/python -m benchmarks.preprocessing runs/bench/preprocessing
+	$(BIN)/python -m benchmarks.regions runs/bench/regions
 	$(BIN)/python -m benchmarks.simulation runs/bench/simulation 1000 5000
 	$(BIN)/python -m benchmarks.protocols runs/bench/protocols
 	$(BIN)/python -m benchmarks.inference runs/bench/inference

@@ -40,6 +40,9 @@ deployments:
   - name: infer
     entrypoint: flows.prefect_flows.infer
     work_pool: *pool
+  - name: regions
+    entrypoint: flows.prefect_flows.regions
+    work_pool: *pool
   - name: evaluate
     entrypoint: flows.prefect_flows.evaluate
     work_pool: *pool

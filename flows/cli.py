@@ -22,6 +22,7 @@ from infra.version import __version__
 from tasks.methods.options import EvaluateSettings, InferSettings
 from tasks.methods.registry import NAMES, profile_of
 from tasks.preprocess.settings import ExportSettings
+from tasks.regions.settings import RegionSettings
 from tasks.runner.status import summary
 from tasks.settings import SHIPPED_BUNDLES, explain
 from tasks.simulate.settings import SimulateSettings
@@ -130,6 +131,23 @@ def infer(
     Example: quickmri infer /data/study results --model t2-8x
     """
     return launch(single(out, options, "infer", settings=settings, cohort=cohort, model=model), prefect)
+
+
+@app.command
+def regions(
+    cohort: str,
+    out: str,
+    /,
+    *,
+    settings: Annotated[RegionSettings | None, Flat] = None,
+    options: Options = OPTIONS,
+    prefect: Prefect = None,
+) -> int:
+    """Measure the maps that infer wrote to OUT, by region, into OUT/regions.tsv.
+
+    Example: quickmri regions /data/study results --atlas atlas_dseg.nii.gz
+    """
+    return launch(single(out, options, "regions", settings=settings, cohort=cohort), prefect)
 
 
 @app.command

@@ -11,6 +11,7 @@ from tasks.anatomy.settings import PreprocessSettings
 from tasks.methods.options import EvaluateSettings, InferSettings
 from tasks.methods.registry import NAMES, profile_of
 from tasks.preprocess.settings import ExportSettings
+from tasks.regions.settings import RegionSettings
 from tasks.settings import BundleSource, Place, RunOptions, Settings, Several, validated
 from tasks.simulate.settings import SimulateSettings
 
@@ -82,6 +83,10 @@ class InferSection(InferSettings, _Subjects):
     """Default: the models that this run trains."""
 
 
+class RegionsSection(RegionSettings, _Subjects):
+    cohort: Place | None = None
+
+
 class EvaluateSection(EvaluateSettings, _FoldTrainings, _Subjects):
     cohort: Place | None = None
     data: Place | None = None
@@ -108,6 +113,7 @@ class RunConfig(RunOptions):
     simulate: Annotated[SimulateSection | None, _Heading] = None
     train: TrainSection = TrainSection.model_construct()  # type: ignore[assignment]
     infer: Annotated[InferSection | None, _Heading] = None
+    regions: Annotated[RegionsSection | None, _Heading] = None
     evaluate: Annotated[EvaluateSection | None, _Heading] = None
 
     @property
@@ -126,10 +132,11 @@ class RunConfig(RunOptions):
 
     @model_validator(mode="after")
     def _inputs_exist(self) -> Self:
-        if not any((self.preprocess, self.simulate, self.trainings, self.infer, self.evaluate)):
-            raise ValueError("no stage to run; add a section: preprocess, simulate, train, infer or evaluate")
+        if not any((self.preprocess, self.simulate, self.trainings, self.infer, self.regions, self.evaluate)):
+            raise ValueError("no stage to run; add a section: preprocess, simulate, train, infer, regions or evaluate")
         trainings = {f"train.{name}": section for name, section in self.trainings.items()}
-        for name, reader in {"preprocess": self.preprocess, **trainings, "infer": self.infer}.items():
+        readers = {"preprocess": self.preprocess, **trainings, "infer": self.infer, "regions": self.regions}
+        for name, reader in readers.items():
             if isinstance(reader, DataTraining):
                 if not (reader.data or self.simulate):
                     raise ValueError(f"{name} needs data, or a simulate section")

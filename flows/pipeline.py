@@ -1,6 +1,6 @@
 """The pipeline: which stages run, in what order, and on whose output.
 
-cohort ─ preprocess ─┬─ train ─ bundles ─ infer, evaluate
+cohort ─ preprocess ─┬─ train ─ bundles ─ infer ─ regions, evaluate
          simulate ───┘
 """
 
@@ -30,6 +30,8 @@ def _steps(config: RunConfig, stages: Stages) -> Iterator[tuple[str, Callable[[]
     yield from ((name, work) for name, work, section in trainings if not isinstance(section, CohortTraining))
     if config.infer:
         yield "infer", partial(stages.infer, config.infer)
+    if config.regions:
+        yield "regions", partial(stages.regions, config.regions)
     if config.evaluate:
         yield "evaluate", partial(stages.evaluate, config.evaluate)
 

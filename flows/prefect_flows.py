@@ -16,6 +16,7 @@ from tasks.methods.mapping.settings import MappingSettings
 from tasks.methods.options import InferSettings
 from tasks.methods.recon.settings import ReconSettings
 from tasks.preprocess.settings import ExportSettings
+from tasks.regions.settings import RegionSettings
 from tasks.runner.observer import Observer
 from tasks.runner.status import Row, exit_code, summary
 from tasks.settings import RunOptions
@@ -124,6 +125,12 @@ def infer(
 ) -> list[Row]:
     """Apply a bundle to the new and changed scans of a cohort, on Ray actors."""
     return _execute(single(out, options, "infer", settings=settings, cohort=cohort, model=model))
+
+
+@_flow
+def regions(cohort: str, out: str, settings: RegionSettings | None = None, options: RunOptions = _OPTIONS) -> list[Row]:
+    """Measure the maps in OUT by region, on Dask."""
+    return _execute(single(out, options, "regions", settings=settings, cohort=cohort))
 
 
 @_flow

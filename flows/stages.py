@@ -1,6 +1,7 @@
 """Each section of a run's configuration as the stages that carry it out, with what the earlier ones gave."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flows.cohorts import Cohorts
@@ -10,6 +11,7 @@ from flows.config import (
     EvaluateSection,
     InferSection,
     PreprocessSection,
+    RegionsSection,
     RunConfig,
     SimulateSection,
     settings_of,
@@ -19,7 +21,7 @@ from infra.records import digest
 from infra.storage import Location, locate
 from tasks.anatomy.requests import FullExams
 from tasks.anatomy.settings import PreprocessSettings
-from tasks.derivatives import describe_dataset, require_own_dataset
+from tasks.derivatives import describe_dataset, ignore_in_bids, require_own_dataset
 from tasks.evaluate.stage import scoring_stage, tables_stage
 from tasks.infer.stage import infer_stage, result_kinds
 from tasks.methods.bundle import Bundle, open_bundle
@@ -27,6 +29,8 @@ from tasks.methods.options import EvaluateSettings, InferSettings
 from tasks.methods.registry import NAMES, method_named, profile_of
 from tasks.preprocess.export import export_stage
 from tasks.preprocess.stage import preprocess
+from tasks.regions.settings import RegionSettings
+from tasks.regions.stage import TABLE, regions_stage, table_stage
 from tasks.runner.items import Completion, Stage
 from tasks.runner.run import Run
 from tasks.simulate.settings import SimulateSettings
@@ -79,6 +83,17 @@ class Stages:
         for bundle in bundles:
             stage = infer_stage(selection, bundle, settings_of(section, InferSettings), self._run.out)
             self._derive(stage, dict.fromkeys(result_kinds(bundle), bundle.key))
+
+    def regions(self, section: RegionsSection) -> None:
+        (selection,) = self._cohorts.select(section.cohort, section.participant_label)
+        stage = regions_stage(self._run, selection, settings_of(section, RegionSettings))
+        if self._run.rehearsing and any(row.stage == "infer" and row.status == "planned" for row in self._run.rows):
+            self._waits("regions", "the inference")
+            stage = replace(stage, entries=stage.items)
+        self._run.folder(self._run.out).require_free([TABLE], ["tables/regions"])
+        self._run.complete(stage)
+        if (table := table_stage(self._run)) and self._run.complete(table) and not self._run.rehearsing:
+            ignore_in_bids(self._run.folder(self._run.out), TABLE)
 
     def evaluate(self, section: EvaluateSection) -> None:
         out, settings = self._folder(section.out, "evaluation"), settings_of(section, EvaluateSettings)

@@ -106,6 +106,12 @@ def require_own_dataset(out: OwnedFolder) -> None:
             raise InputError(f"{error}. To keep it, add these lines to it: {' '.join(NOT_BIDS)}") from None
 
 
+def ignore_in_bids(out: OwnedFolder, name: str) -> None:
+    """Add a file that only some runs write to OUT's `.bidsignore`, and keep what the user has added."""
+    if (out.root / IGNORED).identity() and name.encode() not in (before := (out.root / IGNORED).read()).split():
+        out.amend(IGNORED, before, before.rstrip(b"\n") + f"\n{name}\n".encode())
+
+
 def describe_dataset(out: OwnedFolder, selection: Selection, models: Mapping[str, str]) -> None:
     """Add a cohort, and the model behind each kind of result, to OUT's description. The user's own keys stay."""
     content, before = _description(out.root)

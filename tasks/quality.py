@@ -32,6 +32,19 @@ class Limit:
         return max(0.0, (value - self.sound) / (self.doubt - self.sound))
 
 
+class Legend(BaseModel):
+    """What a figure measures, and the limits that it was held against."""
+
+    model_config = ConfigDict(frozen=True)
+
+    meaning: str
+    limits: list[Limit]
+
+    def is_past(self, value: float) -> bool:
+        """Say whether this value gave a doubt."""
+        return any(limit.concern(value) > 1 for limit in self.limits)
+
+
 class Judgement(BaseModel):
     """How a finished item was judged."""
 
@@ -42,12 +55,14 @@ class Judgement(BaseModel):
     """The greatest concern of any figure. The report lists the scans in this order."""
     figures: dict[str, float] = {}
     """The figures that have a limit."""
+    legends: dict[str, Legend] = {}
 
     def __add__(self, other: "Judgement") -> "Judgement":
         return Judgement(
             doubts=list(dict.fromkeys(self.doubts + other.doubts)),
             concern=max(self.concern, other.concern),
             figures=self.figures | other.figures,
+            legends=self.legends | other.legends,
         )
 
 
@@ -62,10 +77,12 @@ class Figures(BaseModel):
     def judge(self, source: object) -> Judgement:
         """Hold every figure against its limits. A failure is an `InputError` that names `source` and each cause."""
         doubts, failures, figures, concern = list(self.doubts), [], {}, 0.0
+        legends = {}
         for name, field in type(self).model_fields.items():
             if (value := getattr(self, name)) is None:
                 continue
-            for limit in (each for each in field.metadata if isinstance(each, Limit)):
+            for limit in (limits := [each for each in field.metadata if isinstance(each, Limit)]):
+                legends[name] = Legend(meaning=" ".join((field.description or "").split()), limits=limits)
                 figures[name], concern = float(value), max(concern, limit.concern(value))
                 finding = f"{limit.meaning} ({name} is {value:.3g}, and the limit is"
                 if limit.failure is not None and limit.concern(value) > limit.concern(limit.failure):
@@ -74,7 +91,7 @@ class Figures(BaseModel):
                     doubts.append(f"{finding} {limit.doubt:g})")
         if failures:
             raise InputError(f"{source}: {'. Also, '.join(failures)}")
-        return Judgement(doubts=doubts, concern=concern, figures=figures)
+        return Judgement(doubts=doubts, concern=concern, figures=figures, legends=legends)
 
     def for_sidecar(self) -> dict[str, Any]:
         """Return the measured figures as JSON values. The doubts have a key of their own in a sidecar."""

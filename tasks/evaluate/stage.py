@@ -9,7 +9,7 @@ from infra.records import digest
 from infra.storage import Location
 from infra.tables import table_bytes
 from tasks.methods.bundle import Bundle
-from tasks.methods.method import ScoreRows, opened
+from tasks.methods.method import ScoreRows, describe_exams, opened
 from tasks.methods.options import EvaluateSettings
 from tasks.methods.registry import method_named
 from tasks.quality import Judgement
@@ -19,7 +19,7 @@ from tasks.runner.run import Run
 
 
 def _score(bundle: Bundle[Any], labels: Mapping[str, Any], item: Item[Any]) -> Product:
-    scores, (picture,) = bundle.method.score(bundle, item.job, opened(item.prepared)), item.outputs
+    scores, (picture,) = bundle.method.score(bundle, item.job, exams := opened(item.prepared)), item.outputs
     return Product(
         {picture: scores.picture},
         scores.judgement + Judgement(doubts=[f"its model has a doubt: {each}" for each in bundle.card.training.doubts]),
@@ -27,6 +27,7 @@ def _score(bundle: Bundle[Any], labels: Mapping[str, Any], item: Item[Any]) -> P
         picture=picture,
         exhibits={} if item.subject or "fold" in labels else {picture: f"Test cases of {labels['model']}"},
         optional=[picture],
+        description=describe_exams(exams),
     )
 
 
@@ -60,7 +61,7 @@ def scoring_stage(
         model=bundle.key,
         overwrite=settings.overwrite,
         renew=settings.overwrite,
-        description=bundle.method.describe(bundle.card) + " Scores are cross-validated by subject." * bool(labels),
+        description=bundle.description + " Scores are cross-validated by subject." * bool(labels),
     )
 
 

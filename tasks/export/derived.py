@@ -73,7 +73,8 @@ def _decimals(*values: float) -> list[DSfloat]:
 
 def _dataset(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset
 
 

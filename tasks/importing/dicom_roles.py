@@ -102,7 +102,10 @@ def _acquired_pixel_mm(frame: Frame) -> tuple[float, float]:
         samples, lines, phase_axis = max(matrix[:2]), max(matrix[2:]), int(bool(matrix[0]))
     else:
         samples = frame.number("MRAcquisitionFrequencyEncodingSteps") or np.inf
-        lines, phase_axis = frame.number("MRAcquisitionPhaseEncodingStepsInPlane") or np.inf, frame.pixel_mm.argmax()
+        lines, phase_axis = (
+            frame.number("MRAcquisitionPhaseEncodingStepsInPlane") or np.inf,
+            int(frame.pixel_mm.argmax()),
+        )
     if direction := frame.text("InPlanePhaseEncodingDirection"):
         phase_axis = int(direction != "ROW")
     extent = stored * frame.pixel_mm

@@ -21,12 +21,14 @@ from tasks.protocols.comparison import suffix_of
 from tasks.protocols.loading import load_protocol
 from tasks.protocols.names import BUILT_IN_PROTOCOLS
 
+Files = dict[tuple[str, str], bytes]
+
 
 class NotMoledError(InputError):
     """The k-space of a series does not show the echoes of a MOLED protocol."""
 
 
-def _files(entities: str, image: nib.Nifti1Image, sidecar: Mapping[str, Any]) -> dict[tuple[str, str], bytes]:
+def _files(entities: str, image: nib.Nifti1Image, sidecar: Mapping[str, Any]) -> Files:
     return {(entities, ".json"): json_bytes(sidecar), (entities, ".nii.gz"): image_bytes(image)}
 
 
@@ -56,7 +58,8 @@ def _phases(verdict: Verdict, magnitudes: list[Converted]) -> list[np.ndarray]:
 
 
 def _multi_echo(verdict: Verdict) -> NewScan:
-    magnitudes, files = convert(verdict.series, verdict.series.echoes()), {}
+    magnitudes = convert(verdict.series, verdict.series.echoes())
+    files: Files = {}
     phases = _phases(verdict, magnitudes)
     for index, echo in enumerate(magnitudes):
         files |= _files(f"echo-{index + 1}" + "_part-mag" * bool(phases), echo.image(), echo.metadata)
@@ -111,7 +114,7 @@ def _moled(verdict: Verdict, protocol: Protocol | None) -> list[NewScan]:
     notes = [] if protocol else ["Protocols look alike in k-space, so give --protocol, either here or to infer."]
     scans = []
     for shot in range(magnitude.shape[4]):
-        files = {}
+        files: Files = {}
         for part, values, units in (("phase", phase, "rad"), ("mag", magnitude, "arbitrary")):
             voxels = stacked(list(np.moveaxis(values[..., shot], 3, 0)))
             files |= _files(f"part-{part}", make_image(voxels, first.geometry), sidecar | {"Units": units})

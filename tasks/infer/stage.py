@@ -7,7 +7,7 @@ from typing import Any
 from infra.storage import Location
 from tasks.derivatives import derivative_product, expected_files
 from tasks.methods.bundle import Bundle
-from tasks.methods.method import opened
+from tasks.methods.method import describe_exams, opened
 from tasks.methods.options import InferSettings
 from tasks.methods.results import apply_model
 from tasks.runner import format_1_keys
@@ -23,8 +23,11 @@ def result_kinds(bundle: Bundle[Any]) -> list[str]:
 
 
 def _infer(bundle: Bundle[Any], link: str, item: Item[Any]) -> Product:
-    result = apply_model(bundle, item.job, opened(item.prepared))
-    return derivative_product(item, link, result.images, result.judgement, (next(iter(result.images)), result.draw()))
+    result = apply_model(bundle, item.job, exams := opened(item.prepared))
+    product = derivative_product(
+        item, link, result.images, result.judgement, (next(iter(result.images)), result.draw())
+    )
+    return replace(product, description=describe_exams(exams))
 
 
 def infer_stage(selection: Selection, bundle: Bundle[Any], settings: InferSettings, out: Location) -> Stage[Any]:
@@ -52,5 +55,5 @@ def infer_stage(selection: Selection, bundle: Bundle[Any], settings: InferSettin
         exclusive_of=lambda group: group.startswith("infer-") and not set(group.split("-")).isdisjoint(kinds),
         overwrite=settings.overwrite,
         renew=settings.overwrite,
-        description=bundle.method.describe(bundle.card),
+        description=bundle.description,
     )

@@ -44,6 +44,11 @@ class Bundle(Generic[CardT]):
         return method_named(self.card.task)
 
     @property
+    def description(self) -> str:
+        """What the report's methods paragraph says of the model."""
+        return f"{self.method.describe(self.card)} {self.card.training_in_words}".strip()
+
+    @property
     def label(self) -> str:
         """The name of this model in tables: its folder, and the start of its key."""
         folder = self.location.parent if self.location.name == "model" else self.location

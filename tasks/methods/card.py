@@ -41,5 +41,12 @@ class Card(BaseModel):
     """The scores on the validation data."""
 
     @property
+    def training_in_words(self) -> str:
+        """A sentence on how the weights came about."""
+        history, weights = self.training, " ".join(["The weights", self.weights_sha256[:12]]).strip()
+        how = f"fine-tuned from the weights {history.started_from[:12]}" if history.started_from else "trained"
+        return f"{weights} were {how} for {history.steps} steps." if history.steps else ""
+
+    @property
     def network_in_words(self) -> str:
         return f"a {self.network.kind} network" + f" (weights {self.weights_sha256[:12]})" * bool(self.weights_sha256)

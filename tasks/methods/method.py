@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from infra.errors import InputError
 from infra.records import digest
 from infra.storage import Location
+from tasks.anatomy.wording import describe_preprocessing
 from tasks.cohort.scans import Exam
 from tasks.derivatives import ResultImage
 from tasks.methods.bundle import Bundle, CardT
@@ -117,6 +118,11 @@ def opened(prepared: Sequence[Location | None]) -> list["PreparedExam"]:
     from tasks.anatomy.prepared import PreparedExam
 
     return [PreparedExam.open(location) for location in prepared if location]
+
+
+def describe_exams(exams: Sequence["PreparedExam"]) -> str:
+    """Return what the report's methods paragraph says of the steps that an item's exams went through."""
+    return " ".join(dict.fromkeys(map(describe_preprocessing, exams)))
 
 
 def held_out_groups(subjects: set[str], count: int | None) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""Sheets of labelled slices. Workers draw one per subject, so this avoids the cost of a plotting library."""
+"""Plain sheets of a few labelled slices, for samples. They are drawn without a plotting library, which loads slowly."""
 
 import io
 from collections.abc import Sequence
@@ -7,10 +7,8 @@ from functools import cache
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from scipy import ndimage
 
 SIDE, CAPTION, BAR = 220, 18, 44
-OUTLINE = (255, 90, 60)
 
 
 @dataclass(frozen=True)
@@ -22,13 +20,12 @@ class Panel:
     """The value at the end of the scale, which starts from zero."""
     unit: str | None = None
     """Makes it a map: in Navia, with a colour bar."""
-    outline: np.ndarray | None = None
     aspect: float = 1.0
     """A voxel's height over its width."""
 
 
 @cache
-def _navia() -> np.ndarray:
+def navia() -> np.ndarray:
     from cmcrameri import cm
 
     return np.asarray(cm.navia(np.arange(256), bytes=True)[:, :3])
@@ -47,16 +44,13 @@ def _tile(panel: Panel) -> Image.Image:
     extent = np.array(panel.plane.shape) * [1, panel.aspect]
     width, height = np.maximum(1, extent * SIDE / extent.max()).astype(int).tolist()
     levels = (255 * _upright(panel.plane / max(panel.top, 1e-30), (width, height)).clip(0, 1)).astype(np.uint8)
-    pixels = _navia()[levels] * (levels > 0)[..., None] if panel.unit else np.dstack([levels] * 3)
-    if panel.outline is not None:
-        inside = _upright(panel.outline, (width, height)) > 0.5
-        pixels[inside & ~ndimage.binary_erosion(inside)] = OUTLINE
+    pixels = navia()[levels] * (levels > 0)[..., None] if panel.unit else np.dstack([levels] * 3)
     tile = Image.new("RGB", (SIDE + BAR * bool(panel.unit), SIDE + CAPTION))
     tile.paste(Image.fromarray(pixels), ((SIDE - width) // 2, CAPTION + (SIDE - height) // 2))
     pen = ImageDraw.Draw(tile)
     pen.text((4, 2), panel.title, font=_font())
     if panel.unit:
-        tile.paste(Image.fromarray(_navia()[::-1, None]).resize((8, SIDE - 30)), (SIDE + 2, CAPTION + 20))
+        tile.paste(Image.fromarray(navia()[::-1, None]).resize((8, SIDE - 30)), (SIDE + 2, CAPTION + 20))
         pen.text((SIDE + 2, CAPTION), panel.unit, font=_font())
         for share in (0, 0.5, 1):
             place = SIDE + 13, CAPTION + 20 + (1 - share) * (SIDE - 30)
@@ -65,7 +59,7 @@ def _tile(panel: Panel) -> Image.Image:
 
 
 def sheet(rows: Sequence[Sequence[Panel]]) -> bytes:
-    """A JPEG file."""
+    """Return a JPEG file of these rows."""
     tiles = [[_tile(panel) for panel in row] for row in rows]
     image = Image.new("RGB", (max(sum(tile.width for tile in row) for row in tiles), len(rows) * (SIDE + CAPTION)))
     for number, row in enumerate(tiles):

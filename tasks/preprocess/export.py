@@ -33,7 +33,10 @@ def _export(link: str, item: Item[Preparation]) -> Product:
         ending: ResultImage(exam.image(exam.read(name)), sidecar)
         for ending, name, sidecar in zip(ENDINGS, arrays, sidecars, strict=True)
     }
-    return derivative_product(item, link, images, exam.figures.judge(pair.t2.location), (PICTURE, exam_sheet(exam, {})))
+    product = derivative_product(
+        item, link, images, exam.figures.judge(pair.t2.location), (PICTURE, exam_sheet(exam, {}))
+    )
+    return replace(product, description=describe_preprocessing(exam))
 
 
 def export_stage(
@@ -55,5 +58,4 @@ def export_stage(
         selection=selection,
         overwrite=overwrite,
         renew=overwrite,
-        description=describe_preprocessing(settings),
     )

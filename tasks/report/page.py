@@ -1,10 +1,11 @@
-"""The report of all of OUT. It needs no network, and its pictures lie beside it and load as they come into view."""
+"""The report of all of OUT. It needs no network, and it loads a scan's pictures only when that scan is opened."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,29 +16,17 @@ from infra.errors import InputError
 from infra.storage import Location
 from infra.tables import read_table
 from infra.version import __version__
-from tasks.quality import Judgement
+from tasks.quality import Legend
+from tasks.report import words
+from tasks.report.charts import cohort_plot, loss_charts
+from tasks.report.scans import STATES, ScanEntry, scan_entries, viewer_data
 from tasks.runner.overview import Finished
 from tasks.runner.status import Row
 from tasks.trainer.scratch import TABLE
 
-_CURVE = (640, 180)
-_FAILED = 1e6
-"""The concern of a failed scan, which lists it before all others."""
-
-
-@dataclass
-class _Entry:
-    """One scan, over all stages."""
-
-    name: str
-    failure: Row | None = None
-    judgement: Judgement = field(default_factory=Judgement)
-    pictures: list[str] = field(default_factory=list)
-
-    @property
-    def concern(self) -> float:
-        """A doubt that no figure expresses still ranks above every scan that has none."""
-        return _FAILED if self.failure else max(self.judgement.concern, float(bool(self.judgement.doubts)))
+MOST_ROWS = 20
+"""A longer table is shown up to here, with a link to its file."""
+_ORDER_OF_METHODS = ("export", "simulate", "train", "cross", "infer", "regions", "evaluate")
 
 
 def _link(out: Location, location: Location) -> str:
@@ -45,71 +34,65 @@ def _link(out: Location, location: Location) -> str:
     return "./" + quote(location.url[len(out.url) + 1 :]) if out.holds(location) else location.uri
 
 
-def _entries(out: Location, rows: Sequence[Row], finished: Sequence[Finished]) -> list[_Entry]:
-    entries: dict[str, _Entry] = {}
-    for row in reversed(rows):
-        if row.subject and row.status == "failed":
-            entries[row.item] = _Entry(row.item, row)
-    for root, _, each in sorted(finished, key=lambda each: each.group != "export"):
-        if each.subject:
-            entry = entries.setdefault(each.item, _Entry(each.item))
-            entry.judgement += each.judgement
-            entry.pictures += [_link(out, root / each.picture)] if each.picture else []
-    return sorted(entries.values(), key=lambda entry: (-entry.concern, entry.name))
-
-
-def _curves(table: Location) -> list[dict[str, Any]]:
-    """Return the SVG points of each phase of a training, on a scale of its own."""
-    rows, charts = read_table(table), []
-    for phase in dict.fromkeys(row["phase"] for row in rows):
-        lines = {
-            name: [(int(row["step"]), float(row[name])) for row in rows if row["phase"] == phase and row[name] != "n/a"]
-            for name in ("loss", "validation_loss")
-        }
-        steps, losses = zip(*lines["loss"], *lines["validation_loss"], strict=True)
-        top, span = max(*losses, 1e-12), max(1, max(steps) - min(steps))
-        points = {
-            name: " ".join(
-                f"{(x - min(steps)) / span * _CURVE[0]:.0f},{(1 - y / top) * _CURVE[1]:.0f}" for x, y in line
-            )
-            for name, line in lines.items()
-        }
-        charts.append({"phase": phase, "top": top, "steps": (min(steps), max(steps)), "points": points})
-    return charts
-
-
-def _sections(out: Location, finished: Sequence[Finished]) -> Iterator[dict[str, Any]]:
+def _exhibits(finished: Sequence[Finished], link: Callable[[Location], str]) -> Iterator[dict[str, Any]]:
+    """Yield the tables, loss curves and pictures that stages want shown. Of two equal tables, only the first is."""
+    tables = []
     for location, title in (
         (root / path, title) for root, _, each in finished for path, title in each.exhibits.items()
     ):
         with suppress(InputError, KeyError, ValueError):  # Users may delete or edit these files.
             if location.name == TABLE:
-                yield {"title": title, "curves": _curves(location)}
-            elif location.name.endswith(".tsv"):
-                yield {"title": title, "table": read_table(location)}
-            elif location.identity():
-                yield {"title": title, "picture": _link(out, location)}
+                yield {"title": title, "curves": loss_charts(read_table(location))}
+            elif not location.name.endswith(".tsv"):
+                yield from [{"title": title, "picture": link(location)}] if location.identity() else []
+            elif (table := read_table(location)) and table not in tables:
+                tables.append(table)
+                yield {"title": title, "table": table[:MOST_ROWS], "rows": len(table), "file": link(location)}
+
+
+def _cohort_plots(entries: Sequence[ScanEntry]) -> list[dict[str, Any]]:
+    values: dict[str, list[tuple[str, float]]] = defaultdict(list)
+    legends: dict[str, Legend] = {}
+    for entry in entries:
+        legends |= entry.judgement.legends
+        for name, value in entry.judgement.figures.items():
+            values[name] += [(entry.name, value)] * math.isfinite(value)
+    plots = [cohort_plot(name, legends.get(name), own) for name, own in values.items() if len(own) > 1]
+    return sorted(plots, key=lambda plot: not any(is_past for *_, is_past in plot["marks"]))
+
+
+def _methods(finished: Sequence[Finished]) -> list[str]:
+    def place(each: Finished) -> int:
+        kind = each.completion.stage.partition("-")[0]
+        return _ORDER_OF_METHODS.index(kind) if kind in _ORDER_OF_METHODS else len(_ORDER_OF_METHODS)
+
+    return words.each_sentence_once(each.completion.description for each in sorted(finished, key=place))
 
 
 def report_page(
     out: Location, rows: Sequence[Row], finished: Sequence[Finished], configuration: dict[str, Any]
 ) -> bytes:
     """Return the content of `report.html`. It shows each item's stored judgement, and makes none of its own."""
-    entries = _entries(out, rows, finished)
-    stages = dict.fromkeys(row.stage for row in rows)
+    entries, link = scan_entries(rows, finished), partial(_link, out)
+    by_stage: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        by_stage[row.stage].update([row.status, *["doubt"] * bool(row.doubt)])
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    templates.globals["words"] = words
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     page = templates.get_template("page.html").render(
-        counts={stage: Counter(row.status for row in rows if row.stage == stage) for stage in stages},
-        doubted=Counter(row.stage for row in rows if row.doubt),
-        unfinished=[row for status in ("failed", "skipped") for row in rows if row.status == status],
-        other_doubts=[row for row in rows if row.doubt and not row.subject],
+        totals=dict.fromkeys(STATES, 0) | Counter(entry.state for entry in entries),
+        subjects=len({entry.subject for entry in entries}),
+        by_stage=by_stage,
+        others=[row for row in rows if not row.subject and (row.doubt or row.status in ("failed", "skipped"))],
         entries=entries,
-        columns=list(dict.fromkeys(name for entry in entries for name in entry.judgement.figures)),
-        sections=list(_sections(out, finished)),
-        curve=_CURVE,
-        methods=list(dict.fromkeys(each.completion.description for each in finished)),
+        figures=list(dict.fromkeys(name for entry in entries for name in entry.judgement.figures)),
+        data=viewer_data(entries, link),
+        plots=_cohort_plots(entries),
+        exhibits=list(_exhibits(finished, link)),
+        methods=_methods(finished),
         configuration=configuration,
         version=__version__,
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",

@@ -8,6 +8,7 @@ from infra.errors import InputError
 from infra.executors import Failure
 from infra.logs import LOG
 from infra.ownership import OwnedFolder
+from infra.picture_layout import layout_of
 from infra.records import Record
 from infra.storage import Location
 from tasks.runner.engines import Engines
@@ -34,6 +35,8 @@ class _Worker:
             "judgement": task.item.judged(product.judgement),
             "facts": dict(product.facts),
             "picture": product.picture,
+            "layout": layout_of(product.files[product.picture]) if product.picture else {},
+            "description": f"{product.description} {task.completion.description}".strip(),
             "exhibits": dict(product.exhibits),
             "optional": sorted(product.optional),
         }

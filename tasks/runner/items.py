@@ -80,6 +80,8 @@ class Product:
     """Tables and pictures that get a section of the report, as titles by path."""
     optional: Collection[str] = ()
     """The paths whose loss does not justify doing the work again."""
+    description: str = ""
+    """What the report's methods paragraph says of the steps that this item took, besides its stage's description."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,8 @@ class Completion(BaseModel):
     judgement: Judgement = Judgement()
     facts: dict[str, Any] = {}
     picture: str = ""
+    layout: dict[str, Any] = {}
+    """How the picture's slices are arranged."""
     exhibits: dict[str, str] = {}
     optional: list[str] = []
     description: str = ""

@@ -68,18 +68,23 @@ class Head:
     fat: np.ndarray
 
 
+def icbm_template(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ICBM152 2009a map `gm`, `wm` or `t1`, which has no skull and peaks at one, with its affine."""
+    # Importing nilearn would cost more than making a head.
+    path = f"nilearn/datasets/data/mni_icbm152_{name}_tal_nlin_sym_09a_converted.nii.gz"
+    voxels, header = read_image(locate(str(distribution("nilearn").locate_file(path))))
+    return np.ascontiguousarray(voxels / voxels.max()), header.affine
+
+
 @cache
 def _atlas() -> _Atlas:
     maps = {}
     for name in ("gm", "wm", "t1"):
-        # Importing nilearn would cost more than making a head.
-        path = f"nilearn/datasets/data/mni_icbm152_{name}_tal_nlin_sym_09a_converted.nii.gz"
-        voxels, header = read_image(locate(str(distribution("nilearn").locate_file(path))))
-        maps[name] = np.ascontiguousarray(voxels / voxels.max())
+        maps[name], affine = icbm_template(name)
     brain = ndimage.binary_fill_holes(maps.pop("t1")[::2, ::2, ::2] > 0.05)
     signed = ndimage.distance_transform_edt(~brain, 2) - ndimage.distance_transform_edt(brain, 2)
     distance_outside = ndimage.gaussian_filter(signed.astype(np.float32), 1.5)
-    return _Atlas(maps["gm"], maps["wm"], distance_outside, header.affine[:3, 3])
+    return _Atlas(maps["gm"], maps["wm"], distance_outside, affine[:3, 3])
 
 
 def _soft_edge(values: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One training as an item of the runner: what it depends on, the job that the trainer gets, and the files it gives."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -67,12 +68,14 @@ class Training:
         shown = (
             {} if self.folder else {TABLE: f"Loss of train-{self.method}", PICTURE: f"Samples of train-{self.method}"}
         )
+        card = card.model_copy(update={"weights_sha256": hashlib.sha256(result.weights).hexdigest()})
         return Product(
             beside | bundle_files(f"{self.folder}model", card, result.weights),
             Judgement(doubts=result.summary.doubts),
             {"scratch": scratch},
             exhibits=shown,
             optional=beside.keys(),
+            description=card.training_in_words,
         )
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +14,6 @@ from tasks.methods.mapping.card import MappingCard
 from tasks.methods.mapping.compatibility import require_fit, way_out
 from tasks.methods.mapping.figures import MapFigures, ScanFigures
 from tasks.methods.method import Result
-
-if TYPE_CHECKING:
-    from models.mapping.slices import MappedSlices
 
 MAP_SUFFIXES = {"t2": "T2map", "t2star": "T2starmap"}
 
@@ -44,26 +40,13 @@ def _on_grid(maps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return maps
 
 
-def _picture(card: MappingCard, kspace: np.ndarray, mapped: "MappedSlices", echoes: np.ndarray) -> bytes:
-    """Draw the slice with the most signal, and the one that is least like the training scans."""
-    from tasks.pictures.drawing import sheet
-    from tasks.pictures.moled import moled_row
-
-    rows = []
-    for level in dict.fromkeys([np.count_nonzero(mapped.maps, (1, 2, 3)).argmax(), mapped.distances.argmax()]):
-        shown: dict[str, np.ndarray] = {}
-        for name, values, widths in zip(card.maps, mapped.maps[level], mapped.half_widths[level], strict=True):
-            shown |= {name: values, f"{name} uncertainty": widths}
-        rows.append(moled_row(kspace[level], shown, card.protocol.spacing_mm, echoes))
-    return sheet(rows)
-
-
 def map_scan(bundle: Bundle[MappingCard], job: MoledScan) -> Result:
     """Read, check and map one scan. Its results lie on the grid of its files."""
     from models.mapping.filtering import outer_gain
     from models.mapping.orientation import EchoCheckError, check_echoes, oriented_kspace
     from models.mapping.slices import map_slices
     from tasks.methods.mapping.scan import read_moled
+    from tasks.pictures.moled import moled_picture
 
     card, protocol, source = bundle.card, bundle.card.protocol, next(iter(job.parts.values())).location
     scan = read_moled(job.parts)
@@ -103,4 +86,5 @@ def map_scan(bundle: Bundle[MappingCard], job: MoledScan) -> Result:
         if "uncertainty" in ending:
             metadata["Description"] = "Half the width of the 90% interval, as learnt on simulated scans"
         made[ending] = ResultImage(make_image(volume, scan.header.geometry), metadata)
-    return Result(made, judgement + figures.judge(source), partial(_picture, card, kspace, mapped, positions))
+    picture = partial(moled_picture, made, scan.images, scan.header, kspace, protocol, positions)
+    return Result(made, judgement + figures.judge(source), picture)

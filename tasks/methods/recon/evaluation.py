@@ -162,6 +162,6 @@ def score_exam(bundle: Bundle[ReconCard], case: Case, exam: PreparedExam) -> Sco
             default=None,
         ),
     )
-    picture = exam_sheet(exam, {"Zero-filled": result.zero_filled, "Result": result.image}, truth)
+    picture = exam_sheet(exam, {"Zero-filled": result.zero_filled, "Result": result.image}, truth, result.half_width)
     judgements = [each.judge(source.location) for each in (exam.figures, result.figures, figures)]
     return Scores(rows + lesions, picture, sum(judgements, Judgement()))

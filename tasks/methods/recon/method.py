@@ -11,7 +11,6 @@ from models.networks.spec import RECON_NETWORKS, NetworkSpec
 from models.recon.ratios import ANY_RATIO
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import FullExams, Preparation, after_preparing, preparations, settings_key
-from tasks.anatomy.wording import describe_preprocessing
 from tasks.cohort.scans import Exam
 from tasks.methods.bundle import Bundle
 from tasks.methods.method import Entries, Fold, Method, Result, ScoreRows, Scores, held_out_groups
@@ -77,6 +76,9 @@ def training_item(entries: Entries, data: FullExams) -> Entries:
     return [*(entry for entry in entries if isinstance(entry, Rejection)), *([item] if needs else [])]
 
 
+_INPUTS_IN_WORDS = {"both": "the T1w and the fast scan", "t1": "the T1w alone", "t2": "the fast scan alone"}
+
+
 class Reconstruction(Method[ReconCard, FullExams]):
     card_type = ReconCard
     table_titles = TITLES
@@ -91,8 +93,8 @@ class Reconstruction(Method[ReconCard, FullExams]):
 
     def describe(self, card: ReconCard) -> str:
         return (
-            f"{describe_preprocessing(card.preprocess)} T2-weighted images come from {card.network_in_words}, given "
-            f"the central lines of k-space (inputs: {card.inputs}), after Xiang et al., MICCAI 2018."
+            f"T2-weighted images come from {card.network_in_words}, given "
+            f"{_INPUTS_IN_WORDS[card.inputs]}, after Xiang et al., MICCAI 2018."
         )
 
     def result_endings(self, card: ReconCard) -> list[str]:

@@ -61,5 +61,5 @@ def reconstruct_scan(bundle: Bundle[ReconCard], job: Preparation, exam: Prepared
     return Result(
         images,
         exam.figures.judge(source) + result.figures.judge(source),
-        partial(exam_sheet, exam, {"Fast T2w": result.zero_filled, "Result": result.image}, truth),
+        partial(exam_sheet, exam, {"Fast T2w": result.zero_filled, "Result": result.image}, truth, result.half_width),
     )

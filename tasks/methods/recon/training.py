@@ -20,7 +20,7 @@ from tasks.anatomy.settings import PreprocessSettings
 from tasks.methods.recon.inference import reconstruct_exam
 from tasks.methods.recon.label_maps import painted_crops
 from tasks.methods.recon.settings import ReconSettings
-from tasks.pictures.exam import exam_sheet
+from tasks.pictures.exam import exam_sample
 from tasks.trainer.crops import Crops, ExamCrops
 from tasks.trainer.phase import Assessment, Batch, Batches, Phase
 from tasks.trainer.stream import Share
@@ -114,6 +114,6 @@ class ReconTask:
             result = reconstruct_exam(model, exam, keeps_band)
             truth, brain = exam.read("t2") * exam.read("gain"), exam.read("mask")
             gains.append(psnr(result.image, truth, brain) - psnr(result.zero_filled, truth, brain))
-            picture = picture or exam_sheet(exam, {"Fast T2w": result.zero_filled, "Result": result.image}, truth)
+            picture = picture or exam_sample(exam, {"Fast T2w": result.zero_filled, "Result": result.image}, truth)
         gain = float(np.mean(gains))
         return Assessment("zero-filling", gain > 0, {"validation_gain_db": gain} if self.validation else {}, picture)

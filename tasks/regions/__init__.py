@@ -1,0 +1,1 @@
+"""One table of the maps' values by region, for a whole cohort."""
