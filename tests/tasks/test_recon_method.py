@@ -115,7 +115,7 @@ def test_validation_scores_every_exam_as_users_get_it(data, stored_exam, tmp_pat
     fast, brain = (
         exam.image(each).get_fdata() for each in (exam.read("fast") * exam.read("gain"), 1.0 * exam.read("mask"))
     )
-    monkeypatch.setattr("tasks.methods.recon.training.exam_sheet", lambda *_: seen.append(1))
+    monkeypatch.setattr("tasks.methods.recon.training.exam_sample", lambda *_: seen.append(1))
     scores = ReconTask(ReconSettings(), SETTINGS, (), (stored_exam,) * 13).assess(bundle.load()).scores
     gain = psnr(result, images(1)[1], brain > 0) - psnr(fast, images(1)[1], brain > 0)
     assert len(seen) == 13 and scores["validation_gain_db"] == pytest.approx(gain, abs=1e-3)
