@@ -38,6 +38,8 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for kernel in group["params"]:
+                if kernel.grad is None:  # The loss does not depend on it.
+                    continue
                 if "momentum" not in (state := self.state[kernel]):
                     state["momentum"] = torch.zeros_like(kernel)
                 momentum = state["momentum"].lerp_(kernel.grad, 1 - MOMENTUM)
