@@ -156,6 +156,8 @@ class Run(ExitStack):
                 folder.set_aside(name)
                 why = f"the result of another model was moved to {STALE}/"
                 self.note(finished_row(displaced, "skipped", stage.group, why))
+        if stage.selection:
+            _set_aside_half_written(stage, folder)
         return finished
 
     def _do(self, plan: Plan[Job], folder: OwnedFolder) -> dict[str, Completion]:
@@ -191,6 +193,13 @@ class Run(ExitStack):
         moved = f"; its earlier result goes to {STALE}/" * self._retire(plan, folder, row.item)
         cohort = plan.stage.selection.name if plan.stage.selection else ""
         self.note(replace(row, reason=row.reason + moved, group=plan.stage.group, cohort=cohort))
+
+
+def _set_aside_half_written(stage: Stage[Any], folder: OwnedFolder) -> None:
+    """A killed run can leave part of a result, of any model, for a scan that this run did not make again."""
+    for name, record in list(folder.records.items()):
+        if record.pending and ((group := name.partition("/")[0]) == stage.group or stage.exclusive_of(group)):
+            folder.set_aside(name)
 
 
 def _subject(entry: Item[Any] | Rejection) -> str:

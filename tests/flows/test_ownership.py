@@ -167,6 +167,21 @@ def test_two_models_are_never_mixed_in_one_out(root, capsys):
     assert (root / "out/dataset_description.json").read_json()["Models"]["T2map"] == open_bundle(second).key
 
 
+def test_half_a_result_of_a_killed_run_is_not_left_among_another_models(root, monkeypatch):
+    def write(self, content, original=DiskLocation.write):
+        if self.name.endswith("T2map.json"):
+            raise KeyboardInterrupt
+        return original(self, content)
+
+    two_subjects(root)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DiskLocation, "write", write)
+        infer(root, model=other_model(root / "second"))
+    assert result_file(root / "out", "1").exists()
+    infer(root, "--participant-label", 2)
+    assert not result_file(root / "out", "1").exists()
+
+
 @pytest.mark.parametrize(
     "path",
     [

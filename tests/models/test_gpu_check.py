@@ -13,7 +13,8 @@ def test_the_gpu_check_passes_on_the_best_device_here(capsys):
 
 def test_it_fails_where_the_device_disagrees(monkeypatch):
     def spoilt(model, _):
-        model.backbone.layers.last.weight.data *= 1.2
+        for weights in model.parameters():
+            weights.data *= 1.2
         return model.eval()
 
     monkeypatch.setattr(gpu_check, "tuned", spoilt)
