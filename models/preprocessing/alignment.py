@@ -124,7 +124,7 @@ class _Blocks:
     @classmethod
     def around(cls, points: np.ndarray, fixed: np.ndarray, affine: np.ndarray, lines: int, scale: Scale) -> Self | None:
         """Return the blocks of whole lines that hold these world points, or None if the scan misses them."""
-        spacing, size = voxel_sizes(affine), fixed.shape[2]
+        spacing, size = voxel_sizes(affine).round(4), fixed.shape[2]  # A header's last bit must decide no tie below.
         indices, margin = transformed(np.linalg.inv(affine), points)[:, :2], 6 / spacing[:2]
         start = np.maximum(0, indices.min(axis=0) - margin).astype(int)
         stop = np.minimum(fixed.shape[:2], indices.max(axis=0) + margin + 1).astype(int)

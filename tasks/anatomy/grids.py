@@ -8,7 +8,8 @@ from tasks.cohort.volumes import Volume
 
 def binned(volume: Volume, millimetres: float) -> Volume:
     """Return a volume averaged over blocks of about this size."""
-    factors = np.clip(np.round(millimetres / volume.spacing), 1, np.maximum(1, np.array(volume.voxels.shape) // 8))
+    spacing = volume.spacing.round(4)  # A header's last bit must decide no tie.
+    factors = np.clip(np.round(millimetres / spacing), 1, np.maximum(1, np.array(volume.voxels.shape) // 8))
     voxels = volume.voxels.astype(np.float32, copy=False)
     for axis, factor in enumerate(factors.astype(int)):
         if factor > 1:

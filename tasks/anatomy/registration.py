@@ -11,8 +11,8 @@ import SimpleITK as sitk
 from nibabel.affines import apply_affine, from_matvec
 from scipy import ndimage
 
-from models.preprocessing.alignment import COARSE, CORTEX_MM, FINE, Alignment, MovingImage, refine
-from tasks.anatomy.grids import binned
+from models.preprocessing.alignment import COARSE, CORTEX_MM, FINE, Alignment, MovingImage, Scale, refine
+from tasks.anatomy.grids import binned, moved
 from tasks.cohort.volumes import Volume, foreground
 
 SEARCH_MM = 5
@@ -21,7 +21,7 @@ SEARCH_SAMPLES = 4000
 SHADING_MM = 25
 """The standard deviation of the local mean that both images are divided by for the search."""
 SURE_AGREEMENT = 0.6
-"""No wrong position and no mirror image agrees this well, so the search may end."""
+"""No wrong position agrees this well, so the search may end."""
 
 
 def _to_itk(volume: Volume) -> sitk.Image:
@@ -83,31 +83,35 @@ class Registration:
         self.fixed, self.lines = fixed, lines
         self.small_moving, self.small_fixed = _for_search(moving), _for_search(fixed)
 
-    def _roughly(self, flip: np.ndarray) -> Alignment:
-        """Try the files' own positions, then searches from there and from where the heads' centres coincide."""
-        moving = Volume(self.small_moving.voxels, flip @ self.small_moving.affine)
-        centre, best = self.moving.points.mean(axis=0), Alignment(flip, -1.0)
-        for offset in (np.zeros(3), _centre(self.small_fixed) - _centre(moving), None):
-            start = flip if offset is None else _search(moving, self.small_fixed, centre, offset) @ flip
-            found = refine(self.moving, self.fixed.voxels, self.fixed.affine, self.lines, start, COARSE)
-            best = max(best, found, key=lambda each: each.agreement)
+    def _searched(self, flip: np.ndarray, from_centres: bool) -> np.ndarray:
+        """Search from the files' own positions, or from where the heads' centres coincide."""
+        moving = moved(self.small_moving, flip)
+        offset = _centre(self.small_fixed) - _centre(moving) if from_centres else np.zeros(3)
+        return _search(moving, self.small_fixed, self.moving.points.mean(axis=0), offset) @ flip
+
+    def _refined(self, start: np.ndarray, scale: Scale) -> Alignment:
+        return refine(self.moving, self.fixed.voxels, self.fixed.affine, self.lines, start, scale)
+
+    @cached_property
+    def _rough(self) -> Alignment:
+        """Try both searches and the files' own positions, until one of them is surely right."""
+        best = Alignment(np.eye(4), -1.0)
+        for from_centres in (False, True, None):
+            start = np.eye(4) if from_centres is None else self._searched(np.eye(4), from_centres)
+            best = max(best, self._refined(start, COARSE), key=lambda each: each.agreement)
             if best.agreement > SURE_AGREEMENT:
                 break
         return best
 
-    @cached_property
-    def _rough(self) -> Alignment:
-        return self._roughly(np.eye(4))
-
     def align(self) -> Alignment:
         """Return the best rigid motion."""
-        return refine(self.moving, self.fixed.voxels, self.fixed.affine, self.lines, self._rough.to_fixed, FINE)
+        return self._refined(self._rough.to_fixed, FINE)
 
     def mirror_advantage(self) -> float:
         """Return how much better the images agree once the moving one has its left and right exchanged."""
         flip = np.eye(4)
         flip[0] = -1, 0, 0, 2 * self.moving.points[:, 0].mean()
-        return self._roughly(flip).agreement - self._rough.agreement
+        return self._refined(self._searched(flip, from_centres=True), COARSE).agreement - self._rough.agreement
 
     def distance_moved(self, alignment: Alignment) -> float:
         """Return the mean distance in millimetres that the mask travels."""

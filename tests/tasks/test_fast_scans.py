@@ -130,6 +130,11 @@ def test_a_scan_whose_sampling_is_not_established_fails_by_name(tmp_path, make, 
         fast(tmp_path, make(), AFFINE, **sidecar)
 
 
+def test_a_proton_density_echo_is_no_full_t2w(tmp_path):
+    with pytest.raises(InputError, match="too short for a T2w"):
+        read_full(stored(tmp_path, "T2w", t2w(), AFFINE, EchoTime=0.009), 8, False)
+
+
 def test_a_distortion_correction_does_not_hide_the_band(tmp_path):
     voxels = scanned(t2w(), AFFINE, 25)[0]
     places = np.indices(SHAPE, float)

@@ -15,6 +15,7 @@ from models.preprocessing.resample import linear_resample, slice_averaged
 from tasks.anatomy import brain
 from tasks.anatomy.acquired_grid import on_acquired_grid, resized
 from tasks.anatomy.masks import mask_on_exam, read_mask
+from tasks.anatomy.plausibility import share_cut_off
 from tasks.anatomy.prepared import PreparedExam
 from tasks.anatomy.requests import Preparation
 from tasks.anatomy.settings import PreprocessSettings
@@ -97,6 +98,13 @@ def test_a_wrong_pair_fails_by_its_true_cause(tmp_path, parts, cause):
 def test_a_slab_of_both_scans_does_not_lack_a_part(tmp_path):
     t1, t2, mask = (each[..., 14:28] for each in (*images(1), head(1).brain))
     assert prepared(tmp_path, t1, t2, mask).figures.T1w_cut_off < 0.05
+
+
+def test_the_part_that_is_cut_off_is_counted_in_millimetres():
+    tissue, grid = np.zeros((60, 20, 20), np.float32), np.diag([3.0, 3, 3, 1])
+    tissue[2:58, 5:15, 5:15] = 1
+    first_45_mm = (tissue > 0) & (np.arange(60) < 17)[:, None, None]
+    assert share_cut_off(Volume(first_45_mm, grid), Volume(tissue, grid)) == pytest.approx(0.5)
 
 
 def test_one_bright_voxel_changes_nothing_around_it(tmp_path):

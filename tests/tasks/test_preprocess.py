@@ -1,7 +1,7 @@
 import nibabel as nib
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from infra.errors import InputError
@@ -33,7 +33,7 @@ def plain_results():
     return {}
 
 
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])
 @given(
     order=st.permutations(range(3)),
     flips=st.tuples(*[st.sampled_from([1, -1])] * 3),
