@@ -55,7 +55,8 @@ def exam_sheet(
     half_width: np.ndarray | None = None,
 ) -> bytes:
     """Draw every slice of the T1w, of `results` in the scan's units, and of the last one's uncertainty and error."""
-    return stack_picture(*_layers(exam, results, truth, half_width), exam.grid.affine, 0)
+    oriented = exam.description.geometry.oriented
+    return stack_picture(*_layers(exam, results, truth, half_width), exam.grid.affine, 0, oriented)
 
 
 def exam_sample(exam: PreparedExam, results: Mapping[str, np.ndarray], truth: np.ndarray) -> bytes:

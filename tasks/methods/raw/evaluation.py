@@ -56,5 +56,5 @@ def score_scan(bundle: Bundle[RawCard], case: Case) -> Scores:
                 rows.append(row)
             last = list(made.values())[-1]
             judgement += judged(exam, last.figures)
-            drawn = drawn or picture(exam, {"Linear SENSE": linear, "Result": last.image}, truth)
+            drawn = drawn or picture(exam, {"Linear SENSE": linear, "Result": last.image}, truth, last.half_width)
     return Scores(rows, drawn, judgement)

@@ -83,9 +83,10 @@ def judged(exam: RawExam, figures: ResultFigures) -> Judgement:
     return exam.prepared.figures.judge(source) + own + Judgement(doubts=exam.doubts)
 
 
-def picture(exam: RawExam, images: dict[str, np.ndarray], truth: np.ndarray | None = None) -> bytes:
+def picture(exam: RawExam, images: dict[str, np.ndarray], truth: np.ndarray | None, half_width: np.ndarray) -> bytes:
     arranged = {name: exam.to_prepared(image) for name, image in images.items()}
-    return exam_sheet(exam.prepared, arranged, None if truth is None else exam.to_prepared(truth))
+    truth = None if truth is None else exam.to_prepared(truth)
+    return exam_sheet(exam.prepared, arranged, truth, exam.to_prepared(half_width))
 
 
 def reconstruct_scan(bundle: Bundle[RawCard], job: RawJob) -> Result:
@@ -113,5 +114,5 @@ def reconstruct_scan(bundle: Bundle[RawCard], job: RawJob) -> Result:
         return Result(
             {name: ResultImage(exam.image(each), metadata) for name, each in zip(ENDINGS, volumes, strict=True)},
             judged(exam, made.figures),
-            partial(picture, exam, shown | {"Result": made.image}, truth),
+            partial(picture, exam, shown | {"Result": made.image}, truth, made.half_width),
         )
