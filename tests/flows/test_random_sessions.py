@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from itertools import count
 
 import pytest
-from hypothesis import Phase, seed, settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
@@ -208,7 +208,7 @@ def test_no_sequence_of_commands_edits_and_kills_loses_a_file(place, tmp_path):
     bucket, models = None if isinstance(place, DiskLocation) else place, ["se-moled", other_model(locate(tmp_path))]
     minutes = float(os.getenv("QUICKMRI_TEST_MINUTES", 0))
     deadline = time.monotonic() + 60 * minutes
-    size = settings(max_examples=2 if bucket else 8, stateful_step_count=25, derandomize=False, phases=[Phase.generate])
+    size = settings(max_examples=2 if bucket else 8, stateful_step_count=25, derandomize=False)
     with stand_ins():
         for number in count(int(time.time()) if minutes else 0):
             run_state_machine_as_test(seed(number)(lambda: Session(bucket, models)), settings=size)
