@@ -155,13 +155,14 @@ class Stages:
 
     def _test_data(self, section: EvaluateSection, method: str, subject: str) -> MethodData | None:
         config, flag = self._config, profile_of(method).trains_on
-        if flag == "cohort" and (section.cohort or config.default_cohort):
+        has_set = section.data or config.default_data or config.simulate
+        if (flag == "cohort" or not has_set) and (section.cohort or config.default_cohort):
             shared = self._shared_preprocess
             default = shared if section.cross_validate else PreprocessSettings(prefer=shared.prefer)
             return FullExams(
                 self._cohorts.select(section.cohort, section.participant_label), section.preprocess or default
             )
-        if flag == "cohort" or not (section.data or config.default_data or config.simulate):
+        if flag == "cohort" or not has_set:
             raise InputError(f"{subject} is a {method} model, and evaluating it needs --{flag}")
         if not (data := self._simulated_set(section.data or config.default_data)):
             self._waits("evaluate", "the simulation")

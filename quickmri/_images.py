@@ -64,6 +64,10 @@ class RelaxationMaps(_Outcome):
     def t2star_uncertainty(self) -> Nifti1Image | None:
         return self.images.get("desc-uncertainty_T2starmap")
 
+    @property
+    def valid_mask(self) -> Nifti1Image:
+        return next(image for ending, image in self.images.items() if ending.endswith("desc-valid_mask"))
+
 
 def _fields(result: Result) -> tuple[dict[str, Nifti1Image], dict[str, Any], list[str]]:
     images = {ending: each.image for ending, each in result.images.items()}

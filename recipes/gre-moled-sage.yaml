@@ -1,13 +1,14 @@
-# The shipped bundle gre-moled-sage. docs/benchmarks.md describes the data folder.
+# The next weights of gre-moled-sage. docs/benchmarks.md describes the data folder.
 out: ../runs/gre-moled-sage
 workers: 1
 
 simulate:
   protocol: gre-moled-sage
-  samples: 5000
+  samples: 8000
   templates: ../data/ms-raw
-  heads: 8
+  label_maps: ../data/label-maps
+  heads: 4
 
 train:
   mapping:
-    steps: 5000
+    minutes: 60

@@ -1,14 +1,16 @@
-# The shipped bundle gre-moled. docs/benchmarks.md describes the data folder.
+# The next weights of gre-moled, after recipes/gre-moled-sage.yaml.
+# docs/benchmarks.md describes the data folder.
 out: ../runs/gre-moled
 workers: 1
 
 simulate:
   protocol: gre-moled
-  samples: 2500
+  samples: 4000
   templates: ../data/ms-raw
-  heads: 8
+  label_maps: ../data/label-maps
+  heads: 4
 
 train:
   mapping:
-    start_from: gre-moled-sage
-    steps: 2000
+    start_from: ../runs/gre-moled-sage/mapping
+    minutes: 25

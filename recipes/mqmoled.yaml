@@ -1,13 +1,14 @@
-# mqmoled has no shipped weights, since its timings are unconfirmed. docs/benchmarks.md describes the data folder.
+# A bundle for mqmoled. docs/benchmarks.md describes the data folder.
 out: ../runs/mqmoled
 workers: 1
 
 simulate:
   protocol: mqmoled
-  samples: 600
+  samples: 6000
   templates: ../data/ms-raw
-  heads: 8
+  label_maps: ../data/label-maps
+  heads: 4
 
 train:
   mapping:
-    steps: 500
+    minutes: 60

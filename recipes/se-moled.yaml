@@ -1,13 +1,14 @@
-# The shipped bundle se-moled. docs/benchmarks.md describes the data folder.
+# The next weights of se-moled. docs/benchmarks.md describes the data folder.
 out: ../runs/se-moled
 workers: 1
 
 simulate:
   protocol: se-moled
-  samples: 5000
+  samples: 8000
   templates: ../data/ms-raw
-  heads: 8
+  label_maps: ../data/label-maps
+  heads: 4
 
 train:
   mapping:
-    steps: 4000
+    minutes: 45

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from models.mapping.field_map import blurred, displacement
-from models.mapping.separation import WINDOW, carriers, echo_distance, power, separate, to_image
+from models.mapping.field_map import at_true_places, blurred, displacement, field_map, follow_field
+from models.mapping.separation import WINDOW, carriers, echo_distance, phasor, power, separate, to_image
 from models.physics.echoes import echoes, main_echoes
 from models.physics.protocol import Protocol
 
@@ -71,7 +71,7 @@ def _product(phasors: Tensor, exponents: tuple[int, ...]) -> Tensor:
     return result
 
 
-def _level(magnitudes: Tensor) -> Tensor:
+def tissue_level(magnitudes: Tensor) -> Tensor:
     """Return the brightness of a slice's tissue: the mean of its magnitudes, weighted by their squares."""
     weights = magnitudes.square()
     return (weights * magnitudes).sum((1, 2, 3), keepdim=True) / weights.sum((1, 2, 3), keepdim=True).clamp(min=1e-30)
@@ -94,7 +94,7 @@ def echo_features(kspace: Tensor, protocol: Protocol) -> Tensor:
     parts, trains = separate(scaled(kspace), protocol), [echo.train for echo in main_echoes(protocol)]
     powers = power(parts.echoes)
     magnitudes, local = powers.sqrt(), powers.mean(1, keepdim=True).sqrt()
-    level = _level(local).clamp(min=1e-12)
+    level = tissue_level(local).clamp(min=1e-12)
     floor = 0.02 * level
     phasors = parts.echoes * (1 / (magnitudes + 0.2 * floor))
     steps = phasors[:, 1:] * phasors[:, :-1].conj() * carriers(-parts.positions.diff(dim=1), kspace.shape)
@@ -103,17 +103,49 @@ def echo_features(kspace: Tensor, protocol: Protocol) -> Tensor:
     channels = [(local / level + 0.02).log(), 2 * ((magnitudes + floor) / (local + floor)).log()]
     channels += [steps.real, steps.imag, detail.real, detail.imag]
 
-    apart, beats = _secondaries(protocol)
-    for exponents in beats:
-        channels.append(torch.view_as_real(_product(phasors, exponents)).movedim(-1, 1))
-    if apart:
-        signals = [
-            (parts.rest[:, each.train] * (each.turn * _product(phasors, each.exponents)).conj()).real for each in apart
-        ]
-        weights = magnitudes[:, [each.reference for each in apart]]
-        sums = torch.stack([torch.stack(signals, 1) * weights, weights.square() + floor.square()])
-        channels += [8 * torch.div(*blurred(sums, width)) for width in (0.03, 0.1)]
+    beats = [torch.view_as_real(_product(phasors, each)).movedim(-1, 1) for each in _secondaries(protocol)[1]]
+    channels += [*beats, *_flip_angle_channels(parts.rest, phasors, magnitudes, floor, protocol)]
     return torch.cat([*channels, displacement(parts.echoes, level, protocol)], 1)
+
+
+def _flip_angle_channels(
+    rest: Tensor, phasors: Tensor, magnitudes: Tensor, floor: Tensor, protocol: Protocol
+) -> list[Tensor]:
+    """Return the smoothed ratio of each secondary echo to a main one, which rises with the flip angle."""
+    if not (apart := _secondaries(protocol)[0]):
+        return []
+    signals = [(rest[:, each.train] * (each.turn * _product(phasors, each.exponents)).conj()).real for each in apart]
+    weights = magnitudes[:, [each.reference for each in apart]]
+    sums = torch.stack([torch.stack(signals, 1) * weights, weights.square() + floor.square()])
+    return [8 * torch.div(*blurred(sums, width)) for width in (0.03, 0.1)]
+
+
+def aligned_features(kspace: Tensor, protocol: Protocol) -> Tensor:
+    """Return channels like those of `echo_features`, with each echo followed along a field map and moved back by it.
+
+    Steep B0 then leaves an echo in its window, and trains of opposite blips overlie each other. Further channels give
+    the field's slopes, and how much of each train's outermost echoes was sampled.
+    """
+    main, kspace = main_echoes(protocol), scaled(kspace)
+    trains, first = [echo.train for echo in main], separate(kspace, protocol).echoes
+    level = tissue_level(power(first).mean(1, keepdim=True).sqrt()).clamp(min=1e-12)
+    b0, floor = field_map(kspace, first, level, protocol), 0.02 * level
+    followed = follow_field(kspace, b0, protocol)
+    echoes = followed.echoes * phasor(followed.field_phases)
+    rest = to_image(kspace).index_add(1, torch.tensor(trains, device=kspace.device), -echoes)
+    magnitudes = power(echoes).sqrt()
+    phasors = echoes * (1 / (magnitudes + 0.2 * floor))
+    detail = rest[:, trains] * phasors.conj() * (2 / (magnitudes + 15 * floor))
+    logs = ((at_true_places(magnitudes, followed.moved) * followed.stretch + floor) / level).log()
+    channels = [logs.mean(1, keepdim=True), 2 * (logs - logs.mean(1, keepdim=True))]
+    channels += [at_true_places(part, followed.moved) for part in (detail.real, detail.imag)]
+    for exponents in _secondaries(protocol)[1]:
+        beat = torch.view_as_real(_product(phasors, exponents)).movedim(-1, 1)
+        channels.append(at_true_places(beat, followed.moved[:, np.flatnonzero(exponents)[:1]]))
+    channels += _flip_angle_channels(rest, phasors, magnitudes, floor, protocol)
+    outermost = [number for number, echo in enumerate(main) if abs(echo.position[1]) > protocol.matrix[1] / 4]
+    slopes = [(slope / 8).tanh() for slope in torch.gradient(b0, dim=(-2, -1))]
+    return torch.cat([*channels, *slopes, 1 - followed.sampled[:, outermost]], 1)
 
 
 def complex_features(kspace: Tensor) -> Tensor:
@@ -127,4 +159,4 @@ def has_signal(kspace: Tensor, protocol: Protocol) -> Tensor:
     """Mark where there is signal, as (batch, 1, readout, phase). All slices set the level, so an empty one stays so."""
     whole = separate(kspace / kspace.abs().max().clamp(min=1e-30), protocol)
     local = power(whole.echoes).mean(1, keepdim=True).sqrt()
-    return local > BACKGROUND * _level(local.transpose(0, 1))
+    return local > BACKGROUND * tissue_level(local.transpose(0, 1))

@@ -15,6 +15,8 @@ from models.physics.protocol import Protocol
 MIN_SHARE_IN_ECHOES = 0.5
 MIN_PEAK = 5
 """Each echo's peak power must be this many times the median power of k-space."""
+MAX_SHARP_DEPHASING = 0.035
+"""B0 may smear an echo that it has dephased for more seconds than this, so that it is no distinct peak."""
 MIN_DECAY = 1.3
 """The first echo must be this much stronger than the last. Without relaxation, four 30-degree pulses give 0.8, and
 their conjugate gives 1.25."""
@@ -71,9 +73,23 @@ def _find(power: np.ndarray, protocol: Protocol) -> _Found:
     energies = np.array([power[train][window].sum() for train, window in placed]) / power.sum()
     smooth = ndimage.gaussian_filter(power, (0, 1.2, 1.2))
     distinct = all(
-        smooth[train][window].max() < 2 * height for (train, window), height in zip(placed, heights, strict=True)
+        smooth[train][window].max() < 2 * height or abs(echo.dephasing_time) > MAX_SHARP_DEPHASING
+        for (train, window), height, echo in zip(placed, heights, main_echoes(protocol), strict=True)
     )
     return _Found(positions, heights / max(np.median(power), 1e-12 * power.max()), energies, distinct)
+
+
+def _decay(energies: np.ndarray, protocol: Protocol) -> float:
+    """Return the amplitude of a train's least decayed echo over that of its most decayed one.
+
+    The train with the greatest ratio counts, since T2 shows in some and T2' in others.
+    """
+    main, ratios = main_echoes(protocol), []
+    order = sorted(range(len(main)), key=lambda n: main[n].echo_time + abs(main[n].dephasing_time))
+    for train in {echo.train for echo in main}:
+        own = energies[[n for n in order if main[n].train == train]]
+        ratios.append(float(np.sqrt(own[0] / own[-1])))
+    return max(ratios)
 
 
 def oriented_kspace(images: np.ndarray, orientation: Orientation, protocol: Protocol) -> np.ndarray:
@@ -98,8 +114,7 @@ def check_echoes(images: np.ndarray, protocol: Protocol) -> tuple[Orientation, n
     twin = replace(best, conjugated=not best.conjugated)
     if found[twin].score > 0.3 * seen.score:
         # The pattern is nearly point-symmetric, so only the order of the energies shows a conjugation.
-        last = sum(echo.train == 0 for echo in main_echoes(protocol)) - 1
-        decays = {each: np.sqrt(found[each].energies[0] / found[each].energies[last]) for each in (best, twin)}
+        decays = {each: _decay(found[each].energies, protocol) for each in (best, twin)}
         best = max(decays, key=lambda each: decays[each])
         if decays[best] < MIN_DECAY:
             raise EchoOrderError(

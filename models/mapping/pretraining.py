@@ -26,13 +26,13 @@ class MaskedPretraining(nn.Module):
 
     def __init__(self, model: Mapper) -> None:
         super().__init__()
-        self.backbone = Backbone(model.spec.network, len(model.maps) + 1, 2 * len(model.maps))
+        self.backbone = Backbone(model.spec.network, len(model.maps) + 1, model.outputs)
         for name, layer in model.backbone.layers.named_children():
             if name != "first":
                 setattr(self.backbone.layers, name, layer)
 
     def forward(self, logs: Tensor, weight: Tensor, hidden: Tensor) -> Tensor:
         visible = ~hidden & (weight > 0)
-        predicted = self.backbone(torch.cat([logs * visible, visible], 1)).chunk(2, 1)[0]
+        predicted = self.backbone(torch.cat([logs * visible, visible], 1))[:, : logs.shape[1]]
         scored = weight * hidden
         return ((predicted - logs).abs() * scored).sum() / (scored.sum() * logs.shape[1]).clamp(min=1)

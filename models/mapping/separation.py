@@ -1,5 +1,6 @@
 """Taking overlapping echoes apart in k-space. Scans have the shape (batch, trains, readout, phase)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from math import dist
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from models.physics.echoes import decay_times, main_echoes, varying_decays
+from models.physics.echoes import Echo, decay_times, main_echoes, varying_decays
 from models.physics.protocol import Protocol
 
 WINDOW = 0.42
@@ -43,17 +44,40 @@ def _squared_distance(positions: Tensor, shape: torch.Size) -> Tensor:
     return read[..., :, None] ** 2 + phase[..., None, :] ** 2
 
 
+def _smoothed(spectrum: Tensor) -> Tensor:
+    for _ in range(2):
+        spectrum = functional.avg_pool2d(spectrum, 3, stride=1, padding=1)
+    return spectrum
+
+
+def _peaks(spectra: Tensor, main: Sequence[Echo], protocol: Protocol) -> tuple[Tensor, Tensor]:
+    nominal = torch.tensor([echo.position for echo in main], device=spectra.device)
+    near = _squared_distance(nominal, spectra.shape) <= (SEARCH * echo_distance(protocol)) ** 2
+    heights, flat = (spectra * near).flatten(2).max(-1)
+    rows, columns = spectra.shape[-2:]
+    return torch.stack([flat // columns - rows // 2, flat % columns - columns // 2], -1), heights
+
+
 def locate_echoes(spectrum: Tensor, protocol: Protocol) -> tuple[Tensor, Tensor]:
     """Return the position and the height of the peak of k-space power near each main echo's nominal place."""
     main = main_echoes(protocol)
-    smooth = spectrum
-    for _ in range(2):
-        smooth = functional.avg_pool2d(smooth, 3, stride=1, padding=1)
-    nominal = torch.tensor([echo.position for echo in main], device=spectrum.device)
-    near = _squared_distance(nominal, spectrum.shape) <= (SEARCH * echo_distance(protocol)) ** 2
-    heights, flat = (smooth[:, [echo.train for echo in main]] * near).flatten(2).max(-1)
-    rows, columns = spectrum.shape[-2:]
-    return torch.stack([flat // columns - rows // 2, flat % columns - columns // 2], -1), heights
+    return _peaks(_smoothed(spectrum)[:, [echo.train for echo in main]], main, protocol)
+
+
+def follow_echoes(images: Tensor, b0: Tensor, main: Sequence[Echo], protocol: Protocol) -> Tensor:
+    """Separate echoes after taking B0's phase off each, so that a slope of B0 cannot move one out of its window.
+
+    `images` and `b0` have a channel for each echo, or one for all: its train's image, and B0 in Hz as that shows it.
+    """
+    angles = 2 * torch.pi * b0.new_tensor([echo.dephasing_time for echo in main]).view(-1, 1, 1) * b0
+    kspace = to_kspace(images * phasor(angles))
+    positions, _ = _peaks(power(kspace), main, protocol)
+    return to_image(kspace * echo_window(positions, kspace.shape, protocol))
+
+
+def phasor(angles: Tensor) -> Tensor:
+    """Return exp(i angles), several times faster than the complex exponential does."""
+    return torch.complex(angles.cos(), angles.sin())
 
 
 def to_image(kspace: Tensor) -> Tensor:
@@ -61,12 +85,22 @@ def to_image(kspace: Tensor) -> Tensor:
     return torch.fft.fftshift(torch.fft.ifft2(torch.fft.ifftshift(kspace, plane)), plane)
 
 
+def to_kspace(images: Tensor) -> Tensor:
+    plane = (-2, -1)
+    return torch.fft.fftshift(torch.fft.fft2(torch.fft.ifftshift(images, plane)), plane)
+
+
+def echo_window(positions: Tensor, shape: torch.Size, protocol: Protocol) -> Tensor:
+    """Return the soft round window of k-space around each of the positions."""
+    spread = _squared_distance(positions, shape) / (WINDOW * echo_distance(protocol)) ** 2
+    return torch.exp(-spread.square().clamp(max=30))
+
+
 def separate(kspace: Tensor, protocol: Protocol) -> Separated:
-    """Cut each main echo out of k-space with a soft round window at its measured place."""
+    """Cut each main echo out of k-space with a window at its measured place."""
     trains = [echo.train for echo in main_echoes(protocol)]
     positions, _ = locate_echoes(power(kspace), protocol)
-    spread = _squared_distance(positions, kspace.shape) / (WINDOW * echo_distance(protocol)) ** 2
-    echoes = to_image(kspace[:, trains] * torch.exp(-spread.square().clamp(max=30)))
+    echoes = to_image(kspace[:, trains] * echo_window(positions, kspace.shape, protocol))
     rest = to_image(kspace).index_add(1, torch.tensor(trains, device=kspace.device), -echoes)
     return Separated(echoes, rest, positions)
 

@@ -79,7 +79,7 @@ def _polynomial(c: tuple[f32, ...], x: f32) -> f32:
 
 
 @_inlined
-def _cos_sin(turns: f32) -> tuple[f32, f32]:
+def cos_sin(turns: f32) -> tuple[f32, f32]:
     """Return the cosine and the sine of 2 pi turns, from those of half the angle."""
     fraction = turns - np.rint(turns)
     square = fraction * fraction
@@ -88,7 +88,7 @@ def _cos_sin(turns: f32) -> tuple[f32, f32]:
 
 
 @_inlined
-def _exp(x: f32) -> f32:
+def fast_exp(x: f32) -> f32:
     """Return exp(x). An underflow gives exactly zero, because a backward sweep would magnify anything else."""
     power = min(max(x * f32(1 / math.log(2)), f32(-127)), f32(126))
     whole = np.rint(power)
@@ -131,11 +131,11 @@ def _excite(
         gap, turns, recovery = rf.gaps[pulse], flips[pulse], available[pulse + 1]
         keep, swap, tip, store = factors[pulse, KEEP], factors[pulse, SWAP], factors[pulse, TIP], factors[pulse, STORE]
         for i in range(size):
-            store[i], tip[i] = _cos_sin(turns[i])
+            store[i], tip[i] = cos_sin(turns[i])
         for i in range(size):
             keep[i], swap[i] = f32(0.5) + f32(0.5) * store[i], f32(0.5) - f32(0.5) * store[i]
         for i in range(size):
-            recovery[i] = _exp(-gap * r1[i])
+            recovery[i] = fast_exp(-gap * r1[i])
         for i in range(size):
             slope[i] *= store[i] * recovery[i]
             offset[i] = f32(1) + (offset[i] * store[i] - f32(1)) * recovery[i]
@@ -171,7 +171,9 @@ def _sum_pathways(
         common = phase - k_read * np.float64(x)
         offset = f32(common - np.rint(common))
         for i in range(size):
-            amplitude[i] = scale * m0[i] * start[i] * _exp(-stored * r1[i] - transverse * r2[i] - lasting * r2_prime[i])
+            amplitude[i] = (
+                scale * m0[i] * start[i] * fast_exp(-stored * r1[i] - transverse * r2[i] - lasting * r2_prime[i])
+            )
         for i in range(size):
             turns[i] = offset + receive[i] - dephasing * b0[i] - k_phase * y[i] + twist * twists[i]
         for pulse in range(entries.factors.shape[1]):
@@ -181,7 +183,7 @@ def _sum_pathways(
                     amplitude[i] *= factor[i]
         real, imaginary = groups[group, 0], groups[group, 1]
         for i in range(size):
-            cosine, sine = _cos_sin(turns[i])
+            cosine, sine = cos_sin(turns[i])
             real[i] += amplitude[i] * cosine
             imaginary[i] += amplitude[i] * sine
 
@@ -233,15 +235,15 @@ def _sweep(
         line_time, blip = sign * f32(sweeps.line_time), sign * f32(sweeps.blip)
         for i in range(size):
             rate = r2[i] + sign * r2_prime[i]
-            decay = _exp(-rate * line_time)
-            cosine, sine = _cos_sin(-b0[i] * line_time - blip * y[i])
+            decay = fast_exp(-rate * line_time)
+            cosine, sine = cos_sin(-b0[i] * line_time - blip * y[i])
             step[0, i], step[1, i] = decay * cosine, decay * sine
         for i in range(size):
             z[0, i], z[1, i] = -(r2[i] + sign * r2_prime[i]) * half, f32(-2 * math.pi) * b0[i] * half
         for node in range(len(offsets)):
             offset = offsets[node]
             for i in range(size):
-                weight[0, i], weight[1, i] = _cos_sin(-offset * y[i])
+                weight[0, i], weight[1, i] = cos_sin(-offset * y[i])
             for term in range(0, sums.shape[1], TERMS):
                 into = sums[node, term : term + TERMS]
                 m.fill(0)

@@ -209,7 +209,7 @@ def make_template(source: Source) -> TemplateSlices:
     """Make a template: the slices with at least a quarter of the largest area of brain, cropped to the head."""
     if source.label_map:
         labels = read_labels(source.label_map)
-        maps = paint_slices(labels, np.count_nonzero(labels), SLICE_STEP_MM)  # The seed follows from the content.
+        maps = paint_slices(labels, int(np.count_nonzero(labels)), SLICE_STEP_MM)  # The seed follows from the content.
         spacing, figures = np.ones(2), TemplateFigures()
     else:
         maps, spacing, figures = _built_in(source.seed) if source.route == "built-in" else _from_scans(source)

@@ -37,8 +37,12 @@ class MappingHistory(TrainingHistory):
 
 
 class MappingCard(Card):
-    features: Literal["echoes", "complex"]
+    features: Literal["aligned", "echoes", "complex"]
     """What the network is shown of a scan."""
+    finds_brain: bool = False
+    """Whether the network marks the brain, outside of which its maps are then zero."""
+    refinement_steps: int = 0
+    """The steps with which its maps are fitted to each scan."""
     maps: list[str]
     geometry: Literal["distorted", "undistorted"]
     """Whether the maps keep the distortion that B0 causes in the scan."""

@@ -147,9 +147,16 @@ def _check_slices(scan: Scan, metadata: dict[str, Any], header: Header, protocol
 
 def _require_matrix(scan: Scan, header: Header, protocol: Protocol) -> None:
     if (header.shape[3:] or (1,)) != (len(protocol.trains),):
+        fitting = [
+            each.name
+            for each in map(load_protocol, BUILT_IN_PROTOCOLS)
+            if (len(each.trains),) == (header.shape[3:] or (1,))
+        ]
         raise InputError(
             f"{scan.location}: its shape is {header.shape}, but the fourth axis counts echo trains and "
             f"{protocol.name} has {len(protocol.trains)}; store repeated shots as runs"
+            + f". Protocols with as many trains: {', '.join(fitting)}"
+            * bool(fitting)
         )
     if (np.sort(header.shape[:2]) < 0.95 * np.sort(protocol.matrix)).any():
         _refuse(scan, f"it has {header.shape[:2]} voxels per slice", str(protocol.matrix))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from infra.errors import InputError
 from infra.records import digest
+from infra.storage import locate
 from models.networks.spec import MAPPING_NETWORKS
 from models.physics.echoes import stays_distorted
 from models.physics.precision import trainable_maps
@@ -14,38 +15,54 @@ from tasks.cohort.scans import Exam, Scan, files_of
 from tasks.methods.bundle import Bundle
 from tasks.methods.mapping.card import MappingCard, MappingHistory
 from tasks.methods.mapping.compatibility import protocol_difference, way_out
+from tasks.methods.mapping.reference_scans import ReferencedScan, with_references
 from tasks.methods.mapping.result import MoledScan, map_endings, map_scan
 from tasks.methods.mapping.settings import MappingSettings
 from tasks.methods.mapping.unseen import TestScans, unseen_scans, validation_keys
 from tasks.methods.method import Entries, Fold, Method, Result, ScoreRows, Scores, held_out_groups
+from tasks.methods.options import InferSettings
 from tasks.protocols.comparison import same_timing, suffix_of
 from tasks.protocols.loading import load_protocol
 from tasks.quality import Judgement
 from tasks.runner import format_1_keys
-from tasks.runner.items import Item
+from tasks.runner.items import Item, Rejection
 from tasks.runner.listing import item_per_scan
-from tasks.simulated_set import SimulatedSet
+from tasks.simulated_set import SimulatedSet, open_simulated_set
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from tasks.anatomy.requests import FullExams
     from tasks.trainer.phase import Task
 
+REFINEMENT_STEPS = 60
 SCORES = "scores-mapping.tsv"
+REFERENCE_SCORES = "scores-references.tsv"
 COLUMNS = ("fold", "map", "method", "samples", "voxel_error", "region_error", "bias", "coverage", "anatomy", "model")
 
 
 class Mapping(Method[MappingCard, SimulatedSet]):
     card_type = MappingCard
-    table_titles = {SCORES: "Errors of the maps on unseen anatomy, in tissue under 150 ms"}
+    table_titles = {
+        SCORES: "Errors of the maps on unseen anatomy, in tissue under 150 ms",
+        REFERENCE_SCORES: "Agreement with the exams' own multi-echo scans, over 4x4 blocks of tissue under 150 ms",
+    }
 
     def build_model(self, card: MappingCard) -> "nn.Module":
         from models.mapping.network import Mapper, MappingSpec
 
-        return Mapper(MappingSpec(card.network, card.protocol, card.features, tuple(card.maps)))
+        return Mapper(
+            MappingSpec(
+                card.network, card.protocol, card.features, tuple(card.maps), card.finds_brain, card.refinement_steps
+            )
+        )
 
     def describe(self, card: MappingCard) -> str:
-        return f"Relaxation maps come from {card.network_in_words}, trained on simulated {card.protocol.name} scans."
+        steps = card.refinement_steps
+        return (
+            f"Relaxation maps come from {card.network_in_words}, trained on simulated {card.protocol.name} scans."
+            + f" They were fitted to the measured k-space in {steps} steps." * bool(steps)
+        )
 
     def result_endings(self, card: MappingCard) -> list[str]:
         return map_endings(card)
@@ -86,11 +103,20 @@ class Mapping(Method[MappingCard, SimulatedSet]):
         from tasks.methods.mapping.training import MappingTask
 
         used = [each for each in data.templates if each.subject not in data.left_out]
+        if settings.pretrain_data:
+            used += [
+                replace(each, validation=False) for each in open_simulated_set(locate(settings.pretrain_data)).templates
+            ]
         earlier = start.card.training if start else MappingHistory()
+        features, steps = start.card.features if start else settings.features, settings.refinement_steps
+        if steps is None:
+            steps = REFINEMENT_STEPS if features == "aligned" and len(data.protocol.trains) > 1 else 0
         card = MappingCard(
             task="mapping",
             network=start.card.network if start else MAPPING_NETWORKS[settings.network],
-            features=start.card.features if start else settings.features,
+            features=features,
+            finds_brain=start.card.finds_brain if start else features == "aligned",
+            refinement_steps=steps,
             maps=list(trainable_maps(data.protocol)),
             geometry="distorted" if stays_distorted(data.protocol) else "undistorted",
             normalisation="each slice over its own brightness",
@@ -117,22 +143,44 @@ class Mapping(Method[MappingCard, SimulatedSet]):
             folds.append(Fold(name, rest, settings, test, {"fold": name}))
         return folds
 
-    def test_cases(self, data: SimulatedSet, bundle: Bundle[MappingCard], options: Any) -> Entries:
+    def _referenced_scans(self, exams: Sequence[Exam], bundle: Bundle[MappingCard], prefer: Sequence[str]) -> Entries:
+        cases: list[Item[Any] | Rejection] = []
+        for exam in exams:
+            for entry in self.find_scans([exam], bundle, InferSettings(prefer=list(prefer))):
+                cases.append(
+                    with_references(entry, exam, bundle.card.maps, prefer)
+                    if isinstance(entry, Item)
+                    else replace(entry, stage="evaluate")
+                )
+        return cases
+
+    def test_cases(self, data: "SimulatedSet | FullExams", bundle: Bundle[MappingCard], options: Any) -> Entries:
+        """Return the unseen samples of a simulated set, or the MOLED scans of a cohort that have references."""
+        if not isinstance(data, SimulatedSet):
+            return self._referenced_scans(data.selections[0].cohort.exams, bundle, data.preprocess.prefer)
         if not same_timing(data.protocol, bundle.card.protocol):
             raise InputError(f"{data.root} is {data.protocol.name}, and the model is for {bundle.card.protocol.name}")
         return [Item("samples", unseen_scans(data, bundle.card.training), files=data.manifest_file, state="unseen")]
 
-    def score(self, bundle: Bundle[MappingCard], job: TestScans, prepared: Sequence[Any]) -> Scores:
+    def score(self, bundle: Bundle[MappingCard], job: TestScans | ReferencedScan, prepared: Sequence[Any]) -> Scores:
         from tasks.methods.mapping.scoring import score_maps
 
+        if isinstance(job, ReferencedScan):
+            from tasks.methods.mapping.references import score_against_references
+
+            return score_against_references(bundle, job)
         scans = job.load()
         with bundle.model() as model:
             rows, picture = score_maps(model, scans)
         return Scores([row | {"anatomy": job.anatomy} for row in rows], picture, Judgement(doubts=job.doubts))
 
     def tables(self, rows: ScoreRows) -> dict[str, ScoreRows]:
-        used = [name for name in COLUMNS if any(name in row for row in rows)]
-        return {SCORES: [{name: row.get(name, "") for name in used} for row in rows]}
+        simulated = [row for row in rows if "region" not in row]
+        used = [name for name in COLUMNS if any(name in row for row in simulated)]
+        return {
+            SCORES: [{name: row.get(name, "") for name in used} for row in simulated],
+            REFERENCE_SCORES: [row for row in rows if "region" in row],
+        }
 
 
 METHOD = Mapping()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +16,15 @@ from tasks.methods.mapping.compatibility import require_fit, way_out
 from tasks.methods.mapping.figures import MapFigures, ScanFigures
 from tasks.methods.method import Result
 
+if TYPE_CHECKING:
+    from models.mapping.slices import MappedSlices
+
 MAP_SUFFIXES = {"t2": "T2map", "t2star": "T2starmap"}
+FIELD_SIDECARS = {
+    "M0map": {"Units": "arbitrary", "Description": "Magnetisation before the shot, times the coils' sensitivity"},
+    "fieldmap": {"Units": "Hz", "Description": "Off-resonance; its sign follows the phase of the oriented scan"},
+    "TB1map": {"Units": "percent", "Description": "Flip angle as a percentage of the nominal one"},
+}
 
 
 @dataclass(frozen=True)
@@ -26,8 +35,18 @@ class MoledScan:
     """Whether the user named the protocol with --protocol."""
 
 
+def _mask_ending(card: MappingCard) -> str:
+    """An exam's spin-echo and gradient-echo scans have one stem, and their masks must not share a name."""
+    return "desc-valid_mask" if "t2star" in card.maps else "label-T2_desc-valid_mask"
+
+
+def _gives_fields(card: MappingCard) -> bool:
+    return bool(card.refinement_steps) and card.geometry == "undistorted"
+
+
 def map_endings(card: MappingCard) -> list[str]:
-    return [f"desc-{kind}_{MAP_SUFFIXES[name]}" for kind in ("recon", "uncertainty") for name in card.maps]
+    maps = [f"desc-{kind}_{MAP_SUFFIXES[name]}" for kind in ("recon", "uncertainty") for name in card.maps]
+    return [*maps, *[f"desc-recon_{suffix}" for suffix in FIELD_SIDECARS] * _gives_fields(card), _mask_ending(card)]
 
 
 def _on_grid(maps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -40,11 +59,31 @@ def _on_grid(maps: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return maps
 
 
+def _volumes(
+    card: MappingCard, mapped: "MappedSlices", shape: tuple[int, ...]
+) -> list[tuple[np.ndarray, dict[str, Any]]]:
+    """Return, in the order of `map_endings`, each (slices, *shape) volume with the sidecar keys that only it has."""
+    volumes: list[tuple[np.ndarray, dict[str, Any]]] = []
+    interval = {"Description": "Half the width of the 90% interval, as learnt on simulated scans"}
+    for values, own in ((mapped.maps, {}), (mapped.half_widths, interval)):
+        for number, name in enumerate(card.maps):
+            dephasing = {"IncludesThroughSliceDephasing": True} if name == "t2star" else {}
+            volumes.append((_on_grid(values[:, number], shape), {"Units": "s", **dephasing, **own}))
+    if mapped.fields is not None and _gives_fields(card):
+        m0, b0, b1 = _on_grid(mapped.fields, shape).swapaxes(0, 1)
+        volumes += zip((m0, b0, 100 * b1), FIELD_SIDECARS.values(), strict=True)
+    low, high = card.valid_range_s
+    valid = np.asarray(((mapped.maps >= low) & (mapped.maps <= high)).all(1), np.float32)
+    description = {"Type": "ROI", "Description": f"Where every map lies within {low:g} to {high:g} s"}
+    return [*volumes, (_on_grid(valid, shape) > 0.99, description)]
+
+
 def map_scan(bundle: Bundle[MappingCard], job: MoledScan) -> Result:
     """Read, check and map one scan. Its results lie on the grid of its files."""
     from models.mapping.filtering import outer_gain
     from models.mapping.orientation import EchoCheckError, check_echoes, oriented_kspace
     from models.mapping.slices import map_slices
+    from tasks.methods.mapping.explanation import better_protocols, explain
     from tasks.methods.mapping.scan import read_moled
     from tasks.pictures.moled import moled_picture
 
@@ -61,30 +100,35 @@ def map_scan(bundle: Bundle[MappingCard], job: MoledScan) -> Result:
     kspace = oriented_kspace(scan.images, orientation, protocol)
     with bundle.model() as model:
         mapped = map_slices(model, kspace)
-    has_value = mapped.maps > 0
+    if not (has_value := mapped.maps > 0).any():
+        raise InputError(f"{source}: the model finds no brain in it")
+    explanation = explain(kspace, protocol, card.maps, mapped)
+    if fitting := better_protocols(scan.images, protocol, explanation):
+        raise InputError(
+            f"{source}: {protocol.name} cannot explain its echoes (the misfit is {explanation.misfit:.2f}), and "
+            f"{' or '.join(fitting)} can; state the protocol that the scanner ran, and give that one's --model"
+        )
     figures = MapFigures(
+        misfit=explanation.misfit,
+        misfit_by_slice=[misfit and round(misfit, 3) for misfit in explanation.misfits],
+        field_variation_hz=explanation.field_variation_hz,
         distance_from_training=float(mapped.distances.max()),
         distance_from_training_by_slice=mapped.distances.astype(float).round(2).tolist(),
         relative_uncertainty=float(np.median(mapped.half_widths[has_value] / mapped.maps[has_value])),
         orientation=vars(orientation),
         echo_positions=positions.tolist(),
     )
+    judgement += figures.judge(source)
     common = {
-        "Units": "s",
-        "SkullStripped": False,
+        "SkullStripped": card.finds_brain,
         "MOLEDProtocol": protocol.name,
         "Geometry": card.geometry,
         "Corrections": scan.values.corrections("MOLED scan"),
         "Quality": noise_figures.for_sidecar() | figures.for_sidecar(),
     }
-    results = np.stack([mapped.maps, mapped.half_widths])
-    stored = orientation.undo(_on_grid(results, orientation.apply(scan.images[0]).shape[-2:]))
-    volumes = [volume for each in stored for volume in each.transpose(1, 2, 3, 0)]
-    made = {}
-    for ending, volume in zip(map_endings(card), volumes, strict=True):
-        metadata = common | ({"IncludesThroughSliceDephasing": True} if ending.endswith("T2starmap") else {})
-        if "uncertainty" in ending:
-            metadata["Description"] = "Half the width of the 90% interval, as learnt on simulated scans"
-        made[ending] = ResultImage(make_image(volume, scan.header.geometry), metadata)
-    picture = partial(moled_picture, made, scan.images, scan.header, kspace, protocol, positions)
-    return Result(made, judgement + figures.judge(source), picture)
+    shape = orientation.apply(scan.images[0]).shape[-2:]
+    made = {
+        ending: ResultImage(make_image(orientation.undo(values).transpose(1, 2, 0), scan.header.geometry), common | own)
+        for ending, (values, own) in zip(map_endings(card), _volumes(card, mapped, shape), strict=True)
+    }
+    return Result(made, judgement, partial(moled_picture, made, scan.images, scan.header, kspace, protocol, positions))

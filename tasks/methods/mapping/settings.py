@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tasks.methods.profile import Profile
 from tasks.protocols.names import ProtocolSource
-from tasks.settings import Settings
+from tasks.settings import Place, Settings
 from tasks.trainer.settings import PAPER_OPTIMISER, TrainSettings
 
 
@@ -20,12 +20,16 @@ class MappingSettings(TrainSettings):
 
     network: Literal["compact", "unet", "unet-small"] = "compact"
     """The kind of network. 'unet' has the paper's size."""
-    features: Literal["echoes", "complex"] = "echoes"
-    """The network's input: separated echoes, or the paper's real and imaginary image."""
+    features: Literal["aligned", "echoes", "complex"] = "aligned"
+    """The network's input: echoes that follow a field map, echoes in fixed windows, or the paper's complex image."""
+    refinement_steps: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """Steps that fit the network's maps to each scan. Default: 60 for aligned echoes of several trains, else none."""
     pretrain: bool = False
     """Begin with masked pre-training. It is off because it was not better on lesions or on the real scan."""
     pretrain_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of the budget that pre-training takes."""
+    pretrain_data: Place | None = None
+    """A simulated set whose maps are pre-trained on. Default: the training set."""
 
 
 class MappingInference(Settings):

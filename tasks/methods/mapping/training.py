@@ -7,23 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.mapping.network import COVERAGE, Mapper, MappingLoss, cropped, to_logs
+from infra.storage import locate
+from models.mapping.network import COVERAGE, FLUID_WEIGHT, SCALP_WEIGHT, Mapper, MappingLoss, cropped, to_logs
 from models.mapping.pretraining import MaskedPretraining, patch_mask
 from models.mapping.slices import map_slices
 from models.metrics import TISSUE_LIMIT
 from tasks.methods.mapping.scoring import score_maps
 from tasks.methods.mapping.settings import MappingSettings
 from tasks.methods.mapping.unseen import read_labelled
-from tasks.simulated_set import SHARD, SimulatedSet
+from tasks.simulated_set import SHARD, SimulatedSet, open_simulated_set
 from tasks.trainer.phase import Assessment, Batch, Phase
 from tasks.trainer.stream import Share, Stream
 
 CROP = 80
-FLUID_WEIGHT, SCALP_WEIGHT = 0.4, 0.1
-"""Errors in fluid and in the scalp count this much in the loss, where those in brain tissue count one."""
 FRESH_NOISE = 0.04
 """Noise of up to this share of a scan's root mean square is added at each step, so that no sample is seen twice."""
 CALIBRATION_SAMPLES = 200
+REFINED_CALIBRATION_SAMPLES = 40
+"""A model that refines its maps takes a second for each, and so is calibrated and assessed on fewer."""
 FAMILIAR_SAMPLES = 2000
 """This many training scans are used to learn what a familiar scan looks like."""
 
@@ -47,7 +48,13 @@ def _with_fresh_noise(batch: Batch, rng: np.random.Generator, generator: torch.G
     return [kspace + sizes * noise, *rest]
 
 
+def _samples_to_map(model: Mapper) -> int:
+    return REFINED_CALIBRATION_SAMPLES if model.spec.refinement_steps else CALIBRATION_SAMPLES
+
+
 class MappingBatches:
+    """Draws one worker's batches from some of the samples of a set, reading a few shards at a time."""
+
     def __init__(self, data: SimulatedSet, indices: np.ndarray, maps: tuple[str, ...], share: Share) -> None:
         shards = np.split(indices, np.flatnonzero(np.diff(indices // SHARD)) + 1)
         self._shards = Stream(partial(_read_shard, data, shards, maps), len(shards), share, 4 * SHARD)
@@ -100,6 +107,9 @@ class MappingTask:
         )
         if not self.settings.pretrain or self.settings.start_from:
             return [mapping]
+        if self.settings.pretrain_data:
+            other = open_simulated_set(locate(self.settings.pretrain_data))
+            training = MappingBatches(other, np.arange(other.samples), model.maps, share)
         return [
             Phase("pre-training", self.settings.pretrain_share, MaskedPretraining(model), training.masked_maps),
             mapping,
@@ -111,7 +121,7 @@ class MappingTask:
         parts = np.array_split(seen[:FAMILIAR_SAMPLES], -(-len(seen[:FAMILIAR_SAMPLES]) // SHARD))
         scans = (torch.from_numpy(self.data.read("kspace", part)).to(model.backbone.device) for part in parts)
         model.familiarity.fit(torch.cat([model.familiarity.traits(each) for each in scans]))
-        indices = (unseen if len(unseen) else seen)[:CALIBRATION_SAMPLES]
+        indices = (unseen if len(unseen) else seen)[: _samples_to_map(model)]
         maps, widths, *_ = map_slices(model, self.data.read("kspace", indices))
         for number, name in enumerate(model.maps):
             truth, estimate = self.data.read(name, indices), maps[:, number]
@@ -121,7 +131,7 @@ class MappingTask:
                 model.spread_scale[number] *= float(np.quantile(needed, COVERAGE))
 
     def assess(self, model: Mapper) -> Assessment:
-        held_out, seen = (self.data.indices(side)[:CALIBRATION_SAMPLES] for side in (True, False))
+        held_out, seen = (self.data.indices(side)[: _samples_to_map(model)] for side in (True, False))
         rows, picture = score_maps(model, read_labelled(self.data, held_out if len(held_out) else seen[:SHARD]))
         names = ("voxel_error", "region_error", "bias")
         scores = {f"{row['map']}_{row['method']}_{name}": row[name] for row in rows for name in names}
