@@ -40,7 +40,7 @@ peers: .peers/installed
 
 # Trains what tasks/shipped holds, into runs/. Both this and bench need the scans in data/; see docs/benchmarks.md.
 bundles: install
-	for recipe in recipes/*.yaml; do $(BIN)/quickmri run $$recipe || exit; done
+	for recipe in $$(LC_ALL=C ls recipes/*.yaml); do $(BIN)/quickmri run $$recipe || exit; done
 
 bench: export QUICKMRI_TEST_DATA ?= $(CURDIR)/data
 bench: install peers

@@ -12,3 +12,4 @@ simulate:
 train:
   mapping:
     minutes: 60
+    refinement_steps: 60

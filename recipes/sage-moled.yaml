@@ -12,3 +12,4 @@ simulate:
 train:
   mapping:
     minutes: 120
+    refinement_steps: 60

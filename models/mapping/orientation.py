@@ -15,8 +15,6 @@ from models.physics.protocol import Protocol
 MIN_SHARE_IN_ECHOES = 0.5
 MIN_PEAK = 5
 """Each echo's peak power must be this many times the median power of k-space."""
-MAX_SHARP_DEPHASING = 0.035
-"""B0 may smear an echo that it has dephased for more seconds than this, so that it is no distinct peak."""
 MIN_DECAY = 1.3
 """The first echo must be this much stronger than the last. Without relaxation, four 30-degree pulses give 0.8, and
 their conjugate gives 1.25."""
@@ -73,8 +71,7 @@ def _find(power: np.ndarray, protocol: Protocol) -> _Found:
     energies = np.array([power[train][window].sum() for train, window in placed]) / power.sum()
     smooth = ndimage.gaussian_filter(power, (0, 1.2, 1.2))
     distinct = all(
-        smooth[train][window].max() < 2 * height or abs(echo.dephasing_time) > MAX_SHARP_DEPHASING
-        for (train, window), height, echo in zip(placed, heights, main_echoes(protocol), strict=True)
+        smooth[train][window].max() < 2 * height for (train, window), height in zip(placed, heights, strict=True)
     )
     return _Found(positions, heights / max(np.median(power), 1e-12 * power.max()), energies, distinct)
 

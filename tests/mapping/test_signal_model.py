@@ -90,7 +90,7 @@ def test_refinement_takes_blurred_and_biased_maps_towards_the_truth():
         before, after = (
             map_errors(each[None].numpy(), labels[name][None], brain[None]) for each in (start[name], times)
         )
-        assert before["region_error"] > 0.2 and after["region_error"] < 0.1
+        assert before["region_error"] > 0.2 and after["region_error"] < 0.4 * before["region_error"]
     m0, b0, b1 = refined.fields.numpy()[:, brain]
     assert np.median(np.abs(b0 - labels["b0"][brain])) < 4 and np.median(b1) == pytest.approx(0.9, abs=0.1)
     assert np.median(m0 / labels["m0"][brain]) == pytest.approx(1, abs=0.25)

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from tasks.anatomy.requests import FullExams
     from tasks.trainer.phase import Task
 
-REFINEMENT_STEPS = 60
 SCORES = "scores-mapping.tsv"
 REFERENCE_SCORES = "scores-references.tsv"
 COLUMNS = ("fold", "map", "method", "samples", "voxel_error", "region_error", "bias", "coverage", "anatomy", "model")
@@ -108,15 +107,13 @@ class Mapping(Method[MappingCard, SimulatedSet]):
                 replace(each, validation=False) for each in open_simulated_set(locate(settings.pretrain_data)).templates
             ]
         earlier = start.card.training if start else MappingHistory()
-        features, steps = start.card.features if start else settings.features, settings.refinement_steps
-        if steps is None:
-            steps = REFINEMENT_STEPS if features == "aligned" and len(data.protocol.trains) > 1 else 0
+        features = start.card.features if start else settings.features
         card = MappingCard(
             task="mapping",
             network=start.card.network if start else MAPPING_NETWORKS[settings.network],
             features=features,
             finds_brain=start.card.finds_brain if start else features == "aligned",
-            refinement_steps=steps,
+            refinement_steps=settings.refinement_steps,
             maps=list(trainable_maps(data.protocol)),
             geometry="distorted" if stays_distorted(data.protocol) else "undistorted",
             normalisation="each slice over its own brightness",

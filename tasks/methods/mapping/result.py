@@ -123,6 +123,7 @@ def map_scan(bundle: Bundle[MappingCard], job: MoledScan) -> Result:
         "SkullStripped": card.finds_brain,
         "MOLEDProtocol": protocol.name,
         "Geometry": card.geometry,
+        "PhaseEncodingDirection": "i" if orientation.transposed else "j",
         "Corrections": scan.values.corrections("MOLED scan"),
         "Quality": noise_figures.for_sidecar() | figures.for_sidecar(),
     }

@@ -22,8 +22,8 @@ class MappingSettings(TrainSettings):
     """The kind of network. 'unet' has the paper's size."""
     features: Literal["aligned", "echoes", "complex"] = "aligned"
     """The network's input: echoes that follow a field map, echoes in fixed windows, or the paper's complex image."""
-    refinement_steps: Annotated[int, Field(ge=0, le=1000)] | None = None
-    """Steps that fit the network's maps to each scan. Default: 60 for aligned echoes of several trains, else none."""
+    refinement_steps: Annotated[int, Field(ge=0, le=1000)] = 0
+    """Steps that fit the network's maps to each scan. Sixty take one to two seconds a slice."""
     pretrain: bool = False
     """Begin with masked pre-training. It is off because it was not better on lesions or on the real scan."""
     pretrain_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
