@@ -27,6 +27,8 @@ RATE_UNIT = 16.0
 """Rates are fitted in this many 1/s. In logarithms, total variation would shrink by raising every rate."""
 REFERENCE_TIME = 0.03
 """The density is fitted as the signal after this many seconds, which a change of the rates then hardly moves."""
+B1_EXPONENT = 0.7
+"""The first train's echoes grow about as this power of B1."""
 OUTLIER_VARIANCES = 3.0
 """A voxel's squared residual counts only logarithmically past this many variances, as that of displaced fat does."""
 VARIATION_WEIGHT, DENSITY_EDGES, NETWORK_WEIGHT, B0_SMOOTHNESS, LIMIT_WEIGHT = 1.0, 2.0, 0.05, 0.02, 30.0
@@ -40,7 +42,7 @@ class Refined(NamedTuple):
     maps: Tensor
     """The relaxation times in seconds, with shape (maps, readout, phase)."""
     fields: Tensor
-    """M0 in the scan's units, B0 in Hz, and the factor B1 on the flip angles."""
+    """M0 in the scan's units, and B0 in Hz. The fitted B1 is left out: it also takes up the unknown slice profile."""
 
 
 class _Unknown(NamedTuple):
@@ -124,7 +126,8 @@ class _Problem:
     def __init__(
         self, scan: _Scan, protocol: Protocol, rates: Tensor, errors: Tensor, mask: Tensor, start: EchoFit
     ) -> None:
-        brightness = start.density.abs() * torch.exp(-REFERENCE_TIME * rates[0])
+        # B1 starts at one: the start's own has only made up for errors of the rates, and would hold them in place.
+        brightness = start.density.abs() * torch.exp(B1_EXPONENT * start.log_b1 - REFERENCE_TIME * rates[0])
         self.scan, self.level = scan, float(brightness[mask].median())
         self.grid = grid = _Grid(mask | (blurred(brightness[None], 0.012)[0] > 0.15 * self.level))
         self.model = SignalModel(protocol, grid.x, grid.y)
@@ -133,7 +136,7 @@ class _Problem:
         self.is_later = (torch.arange(len(gains)) > 0).view(-1, 1, 1)
         self.train_logs, self.train_phases = gains.abs().clamp(0.2, 3).log() * self.is_later, gains.angle()
         self.rates, self.density = grid.on_spins(rates / RATE_UNIT), grid.on_spins(brightness / self.level)
-        self.b0, self.log_b1, self.planes = grid.on_spins(start.b0), start.log_b1, start.planes
+        self.b0, self.planes = grid.on_spins(start.b0), start.planes
         self.trust = NETWORK_WEIGHT * grid.on_spins((mask + 0.01) / (errors * rates.clamp(min=8) / RATE_UNIT).square())
         self.brain = functional.normalize(grid.on_spins(mask.float()).flatten(), 1, dim=0)
         self.dephasing_phases = torch.tensor(self.model.table.phases[self.model.table.main_rows, 3:]).float()
@@ -185,7 +188,11 @@ class _Problem:
     def m0(self, changes: Mapping[str, Tensor]) -> Tensor:
         """The fitted density is a signal, so M0 makes up for a change of R2 or of B1."""
         r2 = RATE_UNIT * (self.rates[0] + changes["rates"][0])
-        return self.level * (self.density + changes["density"]) * (REFERENCE_TIME * r2 - 0.7 * changes["log_b1"]).exp()
+        return (
+            self.level
+            * (self.density + changes["density"])
+            * (REFERENCE_TIME * r2 - B1_EXPONENT * changes["log_b1"]).exp()
+        )
 
     def loss(self, changes: Mapping[str, Tensor]) -> Tensor:
         rates, density = self.rates + changes["rates"], self.density + changes["density"]
@@ -195,7 +202,7 @@ class _Problem:
         sizes = self.m0(changes) * (self.train_logs + self.is_later * later_logs).exp()
         phases = self.train_phases + changes["train_phases"]
         parts = sizes * torch.stack([phases.cos(), phases.sin()])
-        spins = Spins(parts, r2, r2star - r2, self.b0 + changes["b0"], self.log_b1 + changes["log_b1"])
+        spins = Spins(parts, r2, r2star - r2, self.b0 + changes["b0"], changes["log_b1"])
         # A plane of B0 moves the images. It leaves the echoes' phases alone, since those fit already.
         planes = self.planes + (changes["planes"] - self.dephasing_phases * changes["b0_plane"]) * _PLANE_SCALES
         relative = density / (density.flatten() @ self.brain)
@@ -236,15 +243,15 @@ def refine(
     mask = mask.clone()
     start = fit_echo_model(kspace, protocol, maps, mask)
     if start.misfit is None:
-        return Refined(torch.stack(list(maps.values())), torch.zeros(3, *mask.shape))
+        return Refined(torch.stack(list(maps.values())), torch.zeros(2, *mask.shape))
     measured = scaled(kspace[None])[0]
     problem = _Problem(_Scan(measured, protocol, mask), protocol, relaxation_rates(maps), errors, mask, start)
     changes = _minimised(problem, steps)
     m0 = problem.m0(changes).clamp(min=0.01 * problem.level)
-    others = torch.stack([torch.ones_like(m0), problem.b0 + changes["b0"], (problem.log_b1 + changes["log_b1"]).exp()])
+    others = torch.stack([torch.ones_like(m0), problem.b0 + changes["b0"]])
     sums = problem.grid.on_voxels(m0 * torch.cat([RATE_UNIT * (problem.rates + changes["rates"]), others]))
-    r2, r2star, _, b0, b1 = sums / sums[2].clamp(min=1e-12)
+    r2, r2star, _, b0 = sums / sums[2].clamp(min=1e-12)
     rates = {"t2": r2, "t2star": r2star}
     times = 1 / torch.stack([rates[name] for name in maps]).clamp(1 / TIME_RANGE[1], 1 / TIME_RANGE[0])
     unit = kspace[:, 1:, 2:].abs().max() / measured.abs().max()
-    return Refined(times, torch.stack([sums[2] * unit, b0, b1]))
+    return Refined(times, torch.stack([sums[2] * unit, b0]))

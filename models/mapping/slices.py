@@ -27,7 +27,7 @@ class MappedSlices(NamedTuple):
     distances: np.ndarray
     """Each slice's distance from the training scans, as `Familiarity` measures it."""
     fields: np.ndarray | None
-    """From a refinement: M0 in the scan's units, B0 in Hz and the factor B1, as (slices, 3, readout, phase)."""
+    """From a refinement: M0 in the scan's units, and B0 in Hz, as (slices, 2, readout, phase)."""
 
 
 def _where_mapped(model: Mapper, scans: Tensor, log_odds: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def map_slices(model: Mapper, kspace: np.ndarray) -> MappedSlices:
     if spec.refinement_steps:
         from models.mapping.refinement import refine
 
-        fields = torch.zeros((len(scans), 3, *scans.shape[-2:]))
+        fields = torch.zeros((len(scans), 2, *scans.shape[-2:]))
 
         def refine_slices(batch: slice) -> None:
             for n in range(len(scans))[batch]:

@@ -82,7 +82,7 @@ def test_the_field_map_follows_steep_b0_with_its_sign_and_its_mean():
 
 
 def test_refinement_takes_blurred_and_biased_maps_towards_the_truth():
-    scan = sample(THREE, noise=0.002, b1=0.9)
+    scan = sample(THREE, noise=0.002, b1=0.9, time_bandwidth=4)
     start, labels, brain = truth_of(scan, blur=3, factor=1.25), scan.labels, scan.labels["brain"]
     errors = torch.full((2, 128, 128), 0.3)
     refined = refine(torch.from_numpy(scan.kspace), load_protocol(THREE), start, errors, torch.from_numpy(brain), 60)
@@ -91,6 +91,6 @@ def test_refinement_takes_blurred_and_biased_maps_towards_the_truth():
             map_errors(each[None].numpy(), labels[name][None], brain[None]) for each in (start[name], times)
         )
         assert before["region_error"] > 0.2 and after["region_error"] < 0.4 * before["region_error"]
-    m0, b0, b1 = refined.fields.numpy()[:, brain]
-    assert np.median(np.abs(b0 - labels["b0"][brain])) < 4 and np.median(b1) == pytest.approx(0.9, abs=0.1)
+    m0, b0 = refined.fields.numpy()[:, brain]
+    assert np.median(np.abs(b0 - labels["b0"][brain])) < 4
     assert np.median(m0 / labels["m0"][brain]) == pytest.approx(1, abs=0.25)

@@ -23,7 +23,6 @@ MAP_SUFFIXES = {"t2": "T2map", "t2star": "T2starmap"}
 FIELD_SIDECARS = {
     "M0map": {"Units": "arbitrary", "Description": "Magnetisation before the shot, times the coils' sensitivity"},
     "fieldmap": {"Units": "Hz", "Description": "Off-resonance; its sign follows the phase of the oriented scan"},
-    "TB1map": {"Units": "percent", "Description": "Flip angle as a percentage of the nominal one"},
 }
 
 
@@ -70,8 +69,7 @@ def _volumes(
             dephasing = {"IncludesThroughSliceDephasing": True} if name == "t2star" else {}
             volumes.append((_on_grid(values[:, number], shape), {"Units": "s", **dephasing, **own}))
     if mapped.fields is not None and _gives_fields(card):
-        m0, b0, b1 = _on_grid(mapped.fields, shape).swapaxes(0, 1)
-        volumes += zip((m0, b0, 100 * b1), FIELD_SIDECARS.values(), strict=True)
+        volumes += zip(_on_grid(mapped.fields, shape).swapaxes(0, 1), FIELD_SIDECARS.values(), strict=True)
     low, high = card.valid_range_s
     valid = np.asarray(((mapped.maps >= low) & (mapped.maps <= high)).all(1), np.float32)
     description = {"Type": "ROI", "Description": f"Where every map lies within {low:g} to {high:g} s"}
