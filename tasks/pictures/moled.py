@@ -69,7 +69,7 @@ def moled_picture(
     layers.append(
         Layer("Scan", magnitude, float(np.percentile(magnitude, 99.5)), note="Overlapping echoes make its stripes.")
     )
-    if (valid := volumes.get("desc-valid_mask")) is not None:
+    if (valid := volumes.get("desc-valid_mask", volumes.get("label-T2_desc-valid_mask"))) is not None:
         layers.append(
             Layer("Valid range", valid, style="outline", note="Outside it, the protocol cannot measure the values.")
         )
