@@ -74,7 +74,7 @@ def _read_maps(job: RegionJob) -> _Maps:
     usable = np.all(
         [(values[each] > 0) & (values[each] < limit) for each, limit in FLUID_SECONDS.items() if each in values], 0
     )
-    if valid := job.results.get("desc-valid_mask.nii.gz"):
+    for valid in (file for ending, file in job.results.items() if ending.endswith("desc-valid_mask.nii.gz")):
         usable &= read_image(valid)[0] > 0
     widths = {
         each: read_image(file)[0] for each in values if (file := job.results.get(f"desc-uncertainty_{each}.nii.gz"))
