@@ -103,7 +103,7 @@ def study(tmp_path_factory):
 
     root = locate(tmp_path_factory.mktemp("study"))
     add_subject(root / "in", "1", 1)
-    train = {"recon": {"steps": 100, "network": "compact", "preprocess": QUICK}, "mapping": {"steps": 60, "batch": 4}}
+    train = {"recon": {"steps": 120, "network": "compact", "preprocess": QUICK}, "mapping": {"steps": 60, "batch": 4}}
     simulate = {"protocol": PROTOCOL, "samples": 30, "heads": 3}
     with in_this_process():
         rows = run(root / "out", cohort=(root / "in").url, simulate=simulate, train=train, evaluate={})
