@@ -13,8 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/quickmri demo demo-output
 
+# Two files at a time, each on one thread.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Schedules, clusters and faults, against real servers. It takes about half an hour.
 test-operations: install

@@ -27,6 +27,7 @@ MOLED_SLICES = 6
 MOLED_SCANNER = Nonidealities(
     noise=(0.006, 0.006),
     b0_hz=(-40, 40),
+    through_slice_hz=(-5, 5),
     ghost_share=0,
     rotating_share=0,
     translating_share=0,

@@ -119,7 +119,7 @@ def test_dicom_cosines_run_to_the_left_and_the_back(tmp_path):
         (t2w, {"PhaseEncodingDirection": "j"}, "shows no under-sampling"),
         (t2w, STATED, "spectrum is wider"),
         (t2w, STATED | {"AcquisitionMatrixPE": 99}, "spectrum is wider"),
-        (lambda: t2w() + np.roll(t2w(), 100, 1), STATED | {"AcquisitionMatrixPE": 100}, "its spectrum holds 161"),
+        (lambda: t2w() + np.roll(t2w(), 100, 1), STATED | {"AcquisitionMatrixPE": 100}, "sidecar says 100 lines"),
         (lambda: scanned(t2w(), AFFINE, 49)[0], STATED, "says 25 lines, but its spectrum holds 49"),
         (lambda: scanned(t2w(), AFFINE, 21, axis=0)[0], STATED, "spectrum is wider"),
         (lambda: scanned(t2w(), AFFINE, 25)[0], STATED | {"EchoTime": 0.009}, "too short for a T2w"),

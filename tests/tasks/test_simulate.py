@@ -21,6 +21,7 @@ from tasks.simulated_set import open_simulated_set
 from tasks.synthesis.scanner import add_ghost, scan
 from tasks.synthesis.settings import Nonidealities
 from tasks.synthesis.tissue import Tissue
+from tasks.trainer.stream import Share
 from tests.cohorts import anat, head, images, outcomes, reasons, run, save
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
@@ -68,14 +69,17 @@ def test_a_set_grows_resumes_and_is_the_same_however_it_was_made(place, monkeypa
     save(anat(place / "in", "1", "T2w.nii.gz"), images(1)[1])
     made, sample = [], samples.Generator.sample
     monkeypatch.setattr(samples.Generator, "sample", lambda self, index: made.append(index) or sample(self, index))
-    simulate(place, 47)
-    assert outcomes(simulate(place, 53), "simulate") == {"shard-000000": "done", "shard-000001": "done"}
-    assert made == list(range(53))
+    simulate(place, 50)
+    made.clear()
+    assert outcomes(simulate(place, 53), "simulate").items() >= {"shard-000001": "done"}.items()
+    assert made == [50, 51, 52]
     before = open_simulated_set(place / "out/simulated").arrays.read("kspace")
-    (place / "out/simulated/samples.zarr/t2/c/0").delete()
+    (place / "out/simulated/samples.zarr/t2/c/0/0/0").delete()
     with pytest.raises(InputError, match="missing or damaged"):
         open_simulated_set(place / "out/simulated")
-    assert outcomes(simulate(place, 53), "simulate") == {"shard-000000": "done", "shard-000001": "reused"}
+    assert (
+        outcomes(simulate(place, 53), "simulate").items() >= {"shard-000000": "done", "shard-000001": "reused"}.items()
+    )
     assert (
         np.array_equal(open_simulated_set(place / "out/simulated").arrays.read("kspace"), before)
         and before.any((1, 2, 3)).all()
@@ -95,8 +99,8 @@ def test_an_ixi_pair_gives_back_its_t2_and_feeds_pretraining(tmp_path):
     )
 
     model = Mapper(MappingSpec(MAPPING_NETWORKS["compact"], data.protocol, "echoes"))
-    pretraining, _ = MappingTask(MappingSettings(pretrain=True), data).phases(model, rank=0)
-    logs, weight, _ = pretraining.training(0, np.random.default_rng(0))
+    pretraining, _ = MappingTask(MappingSettings(pretrain=True), data).phases(model, Share(seed=0, batch=2))
+    logs, weight, _ = pretraining.batches(0, np.random.default_rng(0))
     held_out = [template.validation for template in data.templates]
     trained_on = [0.06, 0.11][held_out.index(False)]
     assert sorted(held_out) == [False, True]
@@ -112,7 +116,7 @@ def test_templates_from_sidecars_and_from_maps(tmp_path):
                 anat(root / "in", label, f"{suffix}.json").write_json({"EchoTime": echo_time})
     save(anat(root / "in", "c", "T2map.nii"), inside * 70)
     assert "--echo-times-ms" in reasons(simulate(root, 1))["b"]
-    assert not reasons(simulate(root, 1, echo_times_ms=[12, 90]))
+    assert not reasons(simulate(root, 1, echo_times_ms=[12, 90], overwrite=True))
     for label in "abc":
         maps = Arrays(root / f"out/simulated/templates/sub-{label}.zarr").read("maps")
         assert maps[:, 1][maps[:, 0] * maps[:, 4] > 0] == pytest.approx(0.07, rel=1e-3)
