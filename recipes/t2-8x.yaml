@@ -5,5 +5,9 @@ workers: 1
 train:
   recon:
     cohort: [../data/ms-raw, ../data/ms-1mm]
-    steps: 30000
-    validation_subjects: 0 # Six subjects are too few to spare one. Another site's exam is the test.
+    participant_label: ["01", "03", "07", "26"] # Subjects 12 and 19 are test data.
+    label_maps: ../data/label-maps # The last four choose the checkpoint.
+    validation_subjects: 0
+    minutes: 124.2
+    batch: 6
+    learning_rate: 0.0012

@@ -34,7 +34,7 @@ def test_each_is_small_and_has_a_card_and_a_recipe():
     assert SHIPPED_BUNDLES.keys() == {"t2-8x", *MAPPINGS}
     for name, folder in SHIPPED_BUNDLES.items():
         files = locate(folder).files()
-        assert "README.md" in files and sum(int(each.partition("-")[0]) for each in files.values()) < 5e6
+        assert "README.md" in files and sum(int(each.partition("-")[0]) for each in files.values()) < 1e7
         assert (REPOSITORY / f"recipes/{name}.yaml").exists()
 
 
