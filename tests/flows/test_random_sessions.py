@@ -3,6 +3,7 @@
 QUICKMRI_TEST_MINUTES=30 runs each backend for that long, with new seeds.
 """
 
+import json
 import os
 import tempfile
 import time
@@ -169,7 +170,9 @@ class Session(RuleBasedStateMachine):
             if path in before and before[path] not in after.values():
                 made_from = self.source[before[path]]
                 assert path in after, "a result may be replaced, but never just deleted"
-                assert overwrite or (made_from[:2] == (cohort, key) and made_from[2] != self.scans[cohort, label])
+                record = json.loads(before[f"out/.quickmri/records/infer-T2map/sub-{label}_acq-moled.json"])
+                was_rescanned = made_from[:2] == (cohort, key) and made_from[2] != self.scans[cohort, label]
+                assert overwrite or was_rescanned or record["pending"], "only an unfinished result may just be redone"
             if path in after and after[path] != before.get(path):
                 self.source[after[path]] = cohort, key, self.scans[cohort, label]
         shown = [after.get(result_file(out, label).url.removeprefix(f"{self.root}/")) for label in "123"]
