@@ -34,7 +34,6 @@ from tasks.methods.bundle import open_bundle
 from tasks.methods.raw.evaluation import compared
 from tasks.methods.raw.exam import open_exam
 from tasks.methods.raw.jobs import RawJob, Undersampling
-from tasks.pictures.skin import head_outline
 from tasks.raw_scans.scan import open_scan
 
 MODEL = os.getenv("QUICKMRI_RAW_MODEL", "runs/t2-raw/raw")
@@ -114,7 +113,8 @@ def _unguided(kspace: np.ndarray, ratio: float, pattern: Any) -> dict[str, Any]:
     size = kspace.shape[2]
     full = Lines(to_image(kspace, (1,)).astype(np.complex64), np.arange(size) - size // 2)
     truth = full.root_sum_of_squares(size)
-    score = _scorer(truth[None], ndimage.binary_fill_holes(head_outline(truth))[None])
+    smooth = ndimage.gaussian_filter(truth, 2)
+    score = _scorer(truth[None], ndimage.binary_fill_holes(smooth > 0.25 * np.percentile(smooth, 99))[None])
     raw = RawSlice(full.only(pattern_lines(pattern, size, ratio)), full.only(np.arange(-12, 12)), size)
     coils, zero_filled = (
         virtual_coils(raw, np.eye(len(kspace)) / noise_variance(raw.image) ** 0.5),

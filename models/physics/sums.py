@@ -57,7 +57,7 @@ class _PowerSums(torch.autograd.Function):
         return torch.from_numpy(_geometric_sums(starts.detach().contiguous().numpy(), ratios.numpy(), count))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         (real, imaginary), ratios = context.saved_tensors
         of_starts, (a, b) = (
             torch.from_numpy(_polynomials(each.resolve_conj().contiguous().numpy(), ratios.numpy()))
@@ -135,7 +135,7 @@ class _WaveSums(torch.autograd.Function):
         return torch.from_numpy(_wave_sums(*context.arrays))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return *map(torch.from_numpy, _wave_gradients(*context.arrays, gradient.contiguous().numpy())), None
 
 
