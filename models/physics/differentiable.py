@@ -70,7 +70,7 @@ def _profile_amplitudes(protocol: Protocol, pathways: Pathways, time_bandwidth: 
 @lru_cache(16)
 def pathway_table(protocol: Protocol, time_bandwidth: float | None = TIME_BANDWIDTH) -> PathwayTable:
     main, encoding = main_echoes(protocol), Encoding(protocol)
-    logs: list[np.ndarray] = []
+    logs: list[list[np.ndarray]] = []
     phases, exponents, main_rows, groups = [], [], np.zeros(len(main), int), []
     for number, train in enumerate(protocol.trains):
         pathways = expand(protocol, train, encoding)
