@@ -79,5 +79,6 @@ def tables_stage(run: Run, method: str, out: Location) -> Stage[ScoreRows]:
     """Return the stage that tabulates every score of a method in `out`, whichever run made it."""
     scored = completions(run.folder(out), lambda group: group.startswith(f"scores-{method}-"))
     rows = [row for _, each in sorted(scored.items()) for row in each.facts["rows"]]
+    rows.sort(key=lambda row: (row["model"], row.get("variant", 0), row.get("fold", "")))
     item = Item(method, rows, state=digest(rows), outputs=list(method_named(method).table_titles))
     return Stage("tables", "tables", partial(_tabulate, method), "inline", out, [item])

@@ -103,6 +103,7 @@ def test_a_command_is_a_flow_run_that_fails_with_its_subjects_and_the_flows_depl
             "train-mapping",
             "infer",
             "evaluate",
+            "regions",
         }
         assert deployments["nightly"]["parameters"]["config"] == "/nightly.yaml"
 
