@@ -4,7 +4,7 @@ from itertools import product
 from typing import Annotated
 
 import numpy as np
-from scipy import ndimage
+import scipy  # It loads scipy.ndimage on first use, which `quickmri check` never makes.
 
 from infra.nifti import Header
 from tasks.quality import Figures, Limit
@@ -71,12 +71,12 @@ def undo_overflow(voxels: np.ndarray, header: Header) -> int:
     negative = voxels < 0
     if not header.holds_integers and (voxels[negative] % 1).any():  # Whole numbers may have been integers before.
         return 0
-    brightest_beside = ndimage.maximum_filter(voxels, (3, 3, 3, *[1] * (voxels.ndim - 3)))
+    brightest_beside = scipy.ndimage.maximum_filter(voxels, (3, 3, 3, *[1] * (voxels.ndim - 3)))
     rim = (voxels < -period / 8) & (brightest_beside >= 0)
     if not rim.any() or np.median(brightest_beside[rim] - voxels[rim]) < 0.6 * period:
         return 0
     # Interpolation leaves slightly negative patches in the dark, and those have not overflowed.
-    patches = ndimage.label(negative)[0]
+    patches = scipy.ndimage.label(negative)[0]
     overflowed = np.isin(patches, patches[negative & (brightest_beside - voxels > period / 4)])
     voxels[overflowed] += period
     return int(overflowed.sum())

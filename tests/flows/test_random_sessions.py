@@ -61,7 +61,11 @@ class Session(RuleBasedStateMachine):
         with self.stack:
             for path in self.planted:
                 (self.root / path).delete()
+            for path, content in contents(self.root / "out").items():
+                if content in self.edited:  # The edited half of a killed run's result counts as the user's own file.
+                    (self.root / f"out/{path}").delete()
             self.planted.clear()
+            self.edited.clear()
             self.scan("in", "1", False)
             self.infer("in", 0, ["1"], True, False, None)
             assert stored_value(self.root / "out", "1") == value_for(self.scans["in", "1"], open_bundle("se-moled").key)
