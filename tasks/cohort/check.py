@@ -7,15 +7,12 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from infra.errors import InputError, StorageError, reason
-from infra.hdf5 import is_hdf5
-from infra.mrd import open_mrd
 from infra.nifti import Header, read_header
 from infra.storage import DiskLocation, Location
 from tasks.cohort import pairing
 from tasks.cohort.scans import Cohort, Exam, Scan
 from tasks.cohort.sidecars import require_t2_weighting, stated_sampling
 from tasks.cohort.volumes import require_anatomy
-from tasks.raw_scans.sorting import require_cartesian
 
 HeaderReader = Callable[[Location], Header]
 
@@ -66,6 +63,11 @@ def _check_moled(files: list[Scan], header_of: HeaderReader) -> None:
 
 def _check_raw(scan: Scan) -> None:
     """In a bucket, reading the header would take the whole file, so only its first bytes are looked at."""
+    # Loading these takes longer than checking a small cohort without raw files.
+    from infra.hdf5 import is_hdf5
+    from infra.mrd import open_mrd
+    from tasks.raw_scans.sorting import require_cartesian
+
     if isinstance(scan.location, DiskLocation) or not is_hdf5(scan.location):
         with open_mrd(scan.location) as measurement:
             require_cartesian(measurement)
