@@ -4,11 +4,9 @@ import re
 
 from infra.ownership import OwnedFolder
 from infra.storage import Location
+from tasks.trainer.scratch import SCRATCH_FILES
 
-TRAINING_SCRATCH = re.compile(
-    r"training/[0-9a-f]{16}/((checkpoint|weights)\.safetensors|(progress|error|result)\.json|training\.tsv|samples\.jpg"
-    r"|tensorboard/events\.out\.tfevents\.quickmri)"
-)
+TRAINING_SCRATCH = re.compile(r"training/[0-9a-f]{16}/(" + "|".join(map(re.escape, SCRATCH_FILES)) + ")")
 """The paths in a work area that the trainer writes. Nothing else under `training/` is ever deleted."""
 
 

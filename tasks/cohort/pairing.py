@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from infra.errors import InputError
-from infra.records import digest
-from infra.storage import size_of
 from tasks.cohort.scans import Exam, Scan
 from tasks.cohort.sidecars import MIN_T2W_ECHO_TIME, stated_echo_time
 
@@ -148,11 +146,6 @@ class Pair:
     @property
     def scans(self) -> list[Scan]:
         return [scan for scan in (self.t1, self.t2, self.mask) if scan]
-
-    @property
-    def fingerprint(self) -> str:
-        """A key that recognises the T2w scan again, wherever it is copied to, without naming it."""
-        return digest(self.t2.stem(), str(size_of(self.t2.identity)))
 
     @property
     def is_fast(self) -> bool:

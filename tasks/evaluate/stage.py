@@ -12,7 +12,6 @@ from tasks.methods.bundle import Bundle
 from tasks.methods.method import ScoreRows, describe_exams, opened
 from tasks.methods.options import EvaluateSettings
 from tasks.methods.registry import method_named
-from tasks.quality import Judgement
 from tasks.runner.items import Item, Product, Selection, Stage
 from tasks.runner.planning import completions
 from tasks.runner.run import Run
@@ -22,7 +21,7 @@ def _score(bundle: Bundle[Any], labels: Mapping[str, Any], item: Item[Any]) -> P
     scores, (picture,) = bundle.method.score(bundle, item.job, exams := opened(item.prepared)), item.outputs
     return Product(
         {picture: scores.picture},
-        scores.judgement + Judgement(doubts=[f"its model has a doubt: {each}" for each in bundle.card.training.doubts]),
+        scores.judgement + bundle.judgement,
         {"rows": [row | dict(labels) for row in scores.rows]},
         picture=picture,
         exhibits={} if item.subject or "fold" in labels else {picture: f"Test cases of {labels['model']}"},

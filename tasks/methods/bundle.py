@@ -15,6 +15,7 @@ from infra.storage import Location, json_bytes, locate
 from infra.version import __version__
 from tasks.methods.card import Card
 from tasks.methods.registry import NAMES, method_named
+from tasks.quality import Judgement
 from tasks.settings import SHIPPED_BUNDLES, validated
 
 if TYPE_CHECKING:
@@ -53,6 +54,11 @@ class Bundle(Generic[CardT]):
         """The name of this model in tables: its folder, and the start of its key."""
         folder = self.location.parent if self.location.name == "model" else self.location
         return f"{folder.name}@{self.key[:8]}"
+
+    @property
+    def judgement(self) -> Judgement:
+        """The doubts of its training, which every result and score of the model repeats."""
+        return Judgement(doubts=[f"its model has a doubt: {doubt}" for doubt in self.card.training.doubts])
 
     @property
     def provenance(self) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from infra.errors import InputError
 from tasks.cohort.scans import Exam, Scan
 from tasks.methods.bundle import Bundle
 from tasks.methods.method import Result
-from tasks.quality import Judgement
 from tasks.runner.items import Rejection
 
 if TYPE_CHECKING:
@@ -25,8 +24,7 @@ def apply_model(bundle: Bundle[Any], job: Any, prepared: Sequence["PreparedExam"
     images = {
         name: replace(each, metadata={**each.metadata, **bundle.provenance}) for name, each in result.images.items()
     }
-    doubts = [f"its model has a doubt: {doubt}" for doubt in bundle.card.training.doubts]
-    return replace(result, images=images, judgement=result.judgement + Judgement(doubts=doubts))
+    return replace(result, images=images, judgement=result.judgement + bundle.judgement)
 
 
 def apply_to_scans(bundle: Bundle[Any], scans: Sequence[Scan], settings: Any) -> Result:

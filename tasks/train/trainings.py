@@ -14,14 +14,13 @@ from tasks.methods.bundle import CARD, WEIGHTS, Bundle, bundle_files, open_bundl
 from tasks.methods.registry import method_named
 from tasks.quality import Judgement
 from tasks.runner.items import Item, Product, Rejection
-from tasks.trainer.curves import EVENTS, TABLE
+from tasks.trainer.scratch import EVENTS, PICTURE, TABLE
 from tasks.trainer.settings import TrainSettings
 
 if TYPE_CHECKING:
     from tasks.trainer.loop import Job
     from tasks.trainer.result import TrainingResult
 
-PICTURE = "samples.jpg"
 _NOT_IN_THE_KEY = {"overwrite", "preset", "start_from"}
 
 
